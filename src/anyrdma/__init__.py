@@ -1,0 +1,1 @@
+"""RDMA for Python with structured concurrency."""

@@ -1,0 +1,1 @@
+"""Values, errors and the provider interface: what every other layer shares."""

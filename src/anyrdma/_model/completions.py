@@ -1,0 +1,118 @@
+"""How work ends."""
+
+import enum
+from dataclasses import dataclass
+
+
+class WorkStatus(enum.IntEnum):
+    """The status of a completion. Names and values are those of ``enum ibv_wc_status``."""
+
+    SUCCESS = 0
+    LOC_LEN_ERR = 1
+    LOC_QP_OP_ERR = 2
+    LOC_EEC_OP_ERR = 3
+    LOC_PROT_ERR = 4
+    WR_FLUSH_ERR = 5
+    MW_BIND_ERR = 6
+    BAD_RESP_ERR = 7
+    LOC_ACCESS_ERR = 8
+    REM_INV_REQ_ERR = 9
+    REM_ACCESS_ERR = 10
+    REM_OP_ERR = 11
+    RETRY_EXC_ERR = 12
+    RNR_RETRY_EXC_ERR = 13
+    LOC_RDD_VIOL_ERR = 14
+    REM_INV_RD_REQ_ERR = 15
+    REM_ABORT_ERR = 16
+    INV_EECN_ERR = 17
+    INV_EEC_STATE_ERR = 18
+    FATAL_ERR = 19
+    RESP_TIMEOUT_ERR = 20
+    GENERAL_ERR = 21
+    TM_ERR = 22
+    TM_RNDV_INCOMPLETE = 23
+
+    @classmethod
+    def _missing_(cls, value: object) -> "WorkStatus | None":
+        # A newer rdma-core may report a status that has no name here.
+        return cls.GENERAL_ERR if isinstance(value, int) else None
+
+    @property
+    def explanation(self) -> str:
+        """What the status means, and what usually causes it."""
+        return _EXPLANATIONS.get(self, "the device reported a fault; see the kernel log")
+
+
+_EXPLANATIONS = {
+    WorkStatus.SUCCESS: "the request succeeded",
+    WorkStatus.LOC_LEN_ERR: (
+        "the message does not fit; usually the peer sent more than the posted receive holds"
+    ),
+    WorkStatus.LOC_QP_OP_ERR: (
+        "the local queue pair refused the request; usually the device lacks this operation, "
+        "or the peer sent more than the posted receive holds"
+    ),
+    WorkStatus.LOC_PROT_ERR: (
+        "the local memory may not be used this way; usually its region is closed, "
+        "belongs to another domain or is read-only"
+    ),
+    WorkStatus.WR_FLUSH_ERR: (
+        "the request was abandoned because the connection ended; "
+        "usually the peer disconnected or an earlier request failed"
+    ),
+    WorkStatus.MW_BIND_ERR: (
+        "the memory window could not be bound; usually its region lacks the right to bind"
+    ),
+    WorkStatus.BAD_RESP_ERR: (
+        "the peer's response made no sense; usually the two ends disagree on sequence numbers"
+    ),
+    WorkStatus.LOC_ACCESS_ERR: (
+        "the peer's WRITE with immediate was refused; usually it used a wrong key or range"
+    ),
+    WorkStatus.REM_INV_REQ_ERR: (
+        "the peer found the request invalid; usually a SEND is longer than the receive that "
+        "it met, an atomic is misaligned, or too many READs are in flight"
+    ),
+    WorkStatus.REM_ACCESS_ERR: (
+        "the peer refused access to its memory; usually the key is wrong or revoked, the range "
+        "lies outside the region, or the region lacks the remote right (see Access)"
+    ),
+    WorkStatus.REM_OP_ERR: (
+        "the peer could not carry out the request; usually the receive that it posted is faulty"
+    ),
+    WorkStatus.RETRY_EXC_ERR: (
+        "the peer did not answer; usually it has gone, the link is down, or the two ends "
+        "disagree on GID or MTU"
+    ),
+    WorkStatus.RNR_RETRY_EXC_ERR: (
+        "the peer had no receive posted; it must post one before this side sends"
+    ),
+    WorkStatus.REM_ABORT_ERR: "the peer aborted the operation; usually it is shutting down",
+    WorkStatus.RESP_TIMEOUT_ERR: (
+        "the peer's response came too late; usually it has gone or the link is down"
+    ),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class WorkCompletion:
+    """The result of a request, or of several that ran as one."""
+
+    #: The bytes moved, in total.
+    byte_length: int
+    #: The immediate data that a receive got, if any. Of several receives, the last one's.
+    immediate: int | None = None
+    #: Whether a WRITE with immediate consumed the receive, leaving its buffer untouched.
+    is_write: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    """What :meth:`Connection.receive` returns."""
+
+    #: The bytes that were sent. Empty for a WRITE, whose bytes are in the region that it named.
+    data: bytes
+    #: The immediate data, if any.
+    immediate: int | None = None
+    #: Whether this announces a WRITE with immediate.
+    is_write: bool = False

@@ -1,0 +1,55 @@
+"""The exceptions."""
+
+from __future__ import annotations
+
+import errno
+from typing import TYPE_CHECKING, Any
+
+from anyio import BrokenResourceError
+
+from .completions import WorkStatus
+
+if TYPE_CHECKING:
+    from .requests import WorkRequest
+
+
+class RdmaError(OSError):
+    """The base of anyrdma's own errors."""
+
+
+class UnsupportedError(RdmaError):
+    """The host, the device or the peer lacks what the call needs."""
+
+
+class ConnectionRejectedError(RdmaError, ConnectionRefusedError):
+    """A listener was there, and turned the connection down."""
+
+    #: What the peer passed to ``reject``. InfiniBand and RoCE pad it with zeros.
+    private_data: bytes
+
+    def __init__(self, message: str, private_data: bytes = b"") -> None:
+        super().__init__(errno.ECONNREFUSED, message)
+        self.private_data = private_data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.strerror, self.private_data)
+
+
+class WorkError(RdmaError, BrokenResourceError):
+    """A work request failed, which ends its connection."""
+
+    #: The status of the failed completion.
+    status: WorkStatus
+    #: The request that failed, or ``None`` if anyrdma made it on the caller's behalf.
+    request: WorkRequest | None
+
+    def __init__(
+        self, message: str, status: WorkStatus, request: WorkRequest | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.request = request
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A request refers to registered memory, which means nothing in another process.
+        return type(self), (str(self), self.status)

@@ -1,0 +1,274 @@
+"""What the core needs from an RDMA implementation.
+
+A provider is synchronous and never calls upward: it reports through a :class:`Channel`. Each
+fabric has provider objects of its own and calls them from one thread. No call blocks, except
+the two that say so, which the core runs in worker threads.
+
+Every ``close`` may be called twice and never raises. Failures of the system are ``RdmaError``
+(with ``errno`` where there is one), and name the call, the cause and the remedy. The core checks
+arguments against :class:`Limits` and counts queue slots before it calls.
+
+Work crosses this interface as plain tuples and integers, since it is built per message.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Protocol, TypeAlias
+
+from .addresses import Address
+from .flags import Access, Capability
+
+# The values are those of enum ibv_wr_opcode.
+WRITE: Final = 0
+WRITE_WITH_IMMEDIATE: Final = 1
+SEND: Final = 2
+SEND_WITH_IMMEDIATE: Final = 3
+READ: Final = 4
+COMPARE_SWAP: Final = 5
+FETCH_ADD: Final = 6
+#: Marks a receive in the core. It never reaches a provider.
+RECEIVE: Final = 7
+
+#: Local memory: address, length (never zero), lkey.
+Segment: TypeAlias = tuple[int, int, int]
+
+#: opcode, segments (perhaps none), their total length, remote address, rkey, operand, swap.
+#: The operand is the immediate (in host order), the addend or the expected value.
+Operation: TypeAlias = tuple[int, tuple[Segment, ...], int, int, int, int, int]
+
+#: wr_id, status (a ``WorkStatus`` value), byte length, immediate (in host order), is_write.
+#: The last three mean something only for a receive that succeeded.
+Completion: TypeAlias = tuple[int, int, int, int | None, bool]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    """The most that a device allows."""
+
+    queue_depth: int
+    elements: int
+    read_elements: int
+    #: READs and atomics in flight, in either direction.
+    reads: int
+    message_size: int
+    connect_private_data: int
+    accept_private_data: int
+    reject_private_data: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class QueueShape:
+    """The size of a queue pair."""
+
+    send_depth: int
+    receive_depth: int
+    elements: int
+    reads: int
+
+
+class LinkChange(enum.Enum):
+    #: ``resolve`` has found the route, so the link has its device.
+    RESOLVED = enum.auto()
+    #: A peer has reached a listener and not yet said what it wants. The link is new, and can only
+    #: be closed. REQUESTED or ENDED follows, if the peer ever speaks. Not every provider has this.
+    ARRIVED = enum.auto()
+    #: A peer asks to connect. The link, new or ARRIVED, has its device and addresses.
+    REQUESTED = enum.auto()
+    #: ``connect`` or ``accept`` has succeeded.
+    ESTABLISHED = enum.auto()
+    #: The link or listener is of no more use, and must still be closed.
+    ENDED = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class LinkEvent:
+    """News of a link. It is not ordered with that link's completions."""
+
+    change: LinkChange
+    link: Link | Listener
+    #: With ARRIVED and REQUESTED.
+    listener: Listener | None = None
+    #: With REQUESTED, and with ESTABLISHED on the connecting side.
+    private_data: bytes = b""
+    #: With ENDED, unless the peer simply disconnected. No listener is ``ConnectionRefusedError``,
+    #: a rejection ``ConnectionRejectedError``, and silence ``TimeoutError``.
+    error: OSError | None = None
+
+
+class Channel(Protocol):
+    """A descriptor to wait on, and the news behind it."""
+
+    def fileno(self) -> int:
+        """Return a descriptor that is readable for as long as ``fetch`` has something to do."""
+
+    def fetch(self) -> Sequence[QueuePair | LinkEvent]:
+        """Do a bounded amount of pending work; return link events and queue pairs to poll.
+
+        A queue pair that is returned is no longer armed. Closed objects are never returned.
+        """
+
+
+class Registration(Protocol):
+    """Registered memory. It holds its buffer until it is closed."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def lkey(self) -> int: ...
+    @property
+    def rkey(self) -> int: ...
+
+    def close(self) -> None:
+        """Revoke the keys. Afterwards the device does not touch the memory.
+
+        Where the device pins memory, this may be called in a worker thread.
+        """
+
+
+class ProtectionDomain(Protocol):
+    def register(self, buffer: memoryview, access: Access) -> Registration:
+        """Register a flat, non-empty view of bytes with exactly these rights.
+
+        **Blocks** in proportion to the size where the device pins memory.
+        """
+
+    def close(self) -> None:
+        """Release the domain, as soon as nothing that was made in it remains."""
+
+
+class QueuePair(Protocol):
+    """A reliable connected queue pair, and a completion queue that it cannot overflow.
+
+    Receives may be posted from the start, and the rest once the link is established. A slot of
+    the send queue is free again when its completion, or a later one, has been polled. A request
+    that fails completes whether it was signalled or not. If a post raises, part of it may have
+    been queued; the core then closes the link.
+    """
+
+    @property
+    def capabilities(self) -> Capability:
+        """What works with this peer. It may shrink when the link is established."""
+
+    @property
+    def max_inline(self) -> int:
+        """The longest message that ``send_inline`` takes; perhaps zero."""
+
+    def post(self, wr_id: int, operation: Operation, signalled: bool) -> None:
+        """Post one operation, inline where that is possible and faster."""
+
+    def encode(self, first_wr_id: int, operations: Sequence[Operation]) -> Any:
+        """Prepare a chain, with consecutive ids and only its last operation signalled."""
+
+    def post_chain(self, chain: Any) -> None:
+        """Post what ``encode`` returned. It can be posted again once it has completed."""
+
+    def send_inline(
+        self, wr_id: int, header: bytes, payload: bytes | memoryview, signalled: bool
+    ) -> None:
+        """SEND unregistered bytes, header first. They are not needed after the call."""
+
+    def post_receive(self, wr_id: int, segments: tuple[Segment, ...]) -> None: ...
+
+    def poll(self) -> Sequence[Completion]:
+        """Return all the completions that there are."""
+
+    def arm(self) -> None:
+        """Have the device's channel return this queue pair after its next completion.
+
+        That happens once, and not for completions that are already there. A new queue pair is
+        armed.
+        """
+
+    def failure(self) -> OSError | None:
+        """Say why work is being flushed, if that is known and is no plain disconnection."""
+
+
+class Device(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def channel(self) -> Channel:
+        """Where this device's queue pairs report. It may be the provider's own channel."""
+
+    @property
+    def pins_memory(self) -> bool: ...
+
+    @property
+    def reads_need_remote_write(self) -> bool:
+        """Whether the destination of a READ needs ``REMOTE_WRITE``, as on iWARP hardware."""
+
+    def create_domain(self) -> ProtectionDomain: ...
+
+
+class Link(Protocol):
+    """One end of a connection, as the connection manager sees it."""
+
+    @property
+    def device(self) -> Device: ...
+    @property
+    def local_address(self) -> Address: ...
+    @property
+    def remote_address(self) -> Address: ...
+    @property
+    def connect_blocks(self) -> bool: ...
+
+    def create_queue_pair(self, domain: ProtectionDomain, shape: QueueShape) -> QueuePair:
+        """Make the link's one queue pair, which is closed with it."""
+
+    def connect(self, private_data: bytes) -> None:
+        """Start to connect. It raises what ENDED would carry, or ESTABLISHED or ENDED follows.
+
+        **Blocks** if ``connect_blocks``, and ``close`` may then be called meanwhile.
+        """
+
+    def accept(self, private_data: bytes) -> None:
+        """Accept a request. ESTABLISHED or ENDED follows, perhaps after the first completions."""
+
+    def reject(self, private_data: bytes) -> None:
+        """Turn a request down. ``close`` may follow at once."""
+
+    def keep_alive(self, interval: float) -> bool:
+        """Have the transport probe an established link while it is idle; say whether it can."""
+
+    def close(self) -> None:
+        """Disconnect, and destroy the queue pair with its unpolled completions.
+
+        Afterwards the device is done with every posted buffer. Where an unfinished ``connect``
+        would make that block, the link lets go in a thread of its own instead, having first
+        made sure that no posted buffer can be written.
+        """
+
+
+class Listener(Protocol):
+    @property
+    def local_address(self) -> Address: ...
+
+    def close(self) -> None:
+        """Stop listening. Links that ``fetch`` has returned are the core's to close."""
+
+
+class Provider(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def channel(self) -> Channel:
+        """Where links and listeners report."""
+
+    def open_device(self, name: str | None) -> Device:
+        """Return the named device or the first usable one: always the object that links have."""
+
+    def resolve(self, address: Address) -> Link:
+        """Start to find the route to a peer. RESOLVED or ENDED follows."""
+
+    def listen(self, address: Address, backlog: int) -> Listener:
+        """Listen on one address family. An address that is taken is ``errno.EADDRINUSE``."""
+
+    def close(self) -> None:
+        """Release the devices and channels. The core has closed everything else."""

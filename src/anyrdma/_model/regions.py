@@ -1,0 +1,286 @@
+"""Registered memory, here and at the peer."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Awaitable, Callable
+from operator import index
+from pickle import PickleBuffer
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, final
+
+from anyio import BusyResourceError, ClosedResourceError
+from anyio.abc import AsyncResource
+from anyio.lowlevel import checkpoint
+
+from .flags import Access
+from .provider import Registration, Segment
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer as _Buffer
+
+    # NumPy declares the buffer protocol to type checkers only from Python 3.12 on.
+    Buffer: TypeAlias = _Buffer | Any
+
+_allocate = object.__new__
+
+
+def flat_view(buffer: Buffer) -> memoryview:
+    """Return the memory of any contiguous buffer as bytes, without a copy."""
+    try:
+        # Unlike memoryview.cast, this takes every element type, and Fortran order.
+        return PickleBuffer(buffer).raw()
+    except TypeError:
+        raise TypeError(
+            f"expected a buffer such as bytes, bytearray, mmap or a NumPy array, "
+            f"not {type(buffer).__name__}"
+        ) from None
+    except BufferError:
+        raise ValueError(
+            "the buffer is not contiguous; pass a contiguous copy, "
+            "such as numpy.ascontiguousarray(array)"
+        ) from None
+
+
+def unsigned(name: str, value: int, bits: int) -> int:
+    """Return ``value`` as a plain integer, if it fits in an unsigned field."""
+    try:
+        value = index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if value < 0 or value >> bits:
+        raise ValueError(f"{name} must fit in {bits} unsigned bits, and {value} does not")
+    return value
+
+
+def _out_of_bounds(call: str, offset: int, length: int, size: int) -> ValueError:
+    span = f"offset {offset}" if offset > size else f"offset {offset} with length {length}"
+    return ValueError(f"{call}: {span} lies outside the region of {size} bytes")
+
+
+@final
+class RemoteMemoryRegion:
+    """Memory at the peer, and the key that opens it. Immutable."""
+
+    __slots__ = ("_address", "_length", "_rkey")
+
+    _FORMAT: ClassVar = struct.Struct(">2sBxIQQ")
+    _MAGIC: ClassVar = b"MR"
+    _VERSION: ClassVar = 1
+
+    #: The length of what :meth:`to_bytes` returns.
+    SIZE: ClassVar[int] = _FORMAT.size
+
+    def __init__(self, address: int, length: int, rkey: int) -> None:
+        self._address = unsigned("address", address, 64)
+        self._length = unsigned("length", length, 64)
+        self._rkey = unsigned("rkey", rkey, 32)
+        if self._address + self._length >= 1 << 64:
+            raise ValueError("the region runs past the end of the 64-bit address space")
+
+    @property
+    def address(self) -> int:
+        return self._address
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    @property
+    def rkey(self) -> int:
+        return self._rkey
+
+    def sub_region(self, offset: int, length: int | None = None) -> RemoteMemoryRegion:
+        """Return ``length`` bytes from ``offset``, or the rest. The key still opens the whole."""
+        offset = index(offset)
+        rest = self._length - offset
+        length = rest if length is None else index(length)
+        if offset < 0 or not 0 <= length <= rest:
+            raise _out_of_bounds("sub_region", offset, length, self._length)
+        part = _allocate(RemoteMemoryRegion)
+        part._address = self._address + offset
+        part._length = length
+        part._rkey = self._rkey
+        return part
+
+    def to_bytes(self) -> bytes:
+        """Serialize, to tell the peer."""
+        return self._FORMAT.pack(
+            self._MAGIC, self._VERSION, self._rkey, self._address, self._length
+        )
+
+    @classmethod
+    def from_bytes(cls, data: Buffer) -> RemoteMemoryRegion:
+        """Read what :meth:`to_bytes` wrote. Anything after it is ignored."""
+        rkey, address, length = unpack_record(
+            cls.__name__, cls._FORMAT, cls._MAGIC, cls._VERSION, data
+        )
+        return cls(address, length, rkey)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, RemoteMemoryRegion):
+            return NotImplemented
+        return self.to_bytes() == other.to_bytes()
+
+    def __hash__(self) -> int:
+        return hash(self.to_bytes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteMemoryRegion, (self._address, self._length, self._rkey)
+
+    def __repr__(self) -> str:
+        return (
+            f"RemoteMemoryRegion(address={self._address:#x}, length={self._length}, "
+            f"rkey={self._rkey:#x})"
+        )
+
+
+def unpack_record(
+    name: str, layout: struct.Struct, magic: bytes, version: int, data: Buffer
+) -> list[Any]:
+    """Return the fields of a record that starts with a magic string and a version."""
+    view = flat_view(data)
+    if len(view) < layout.size:
+        raise ValueError(f"a serialized {name} has {layout.size} bytes, not {len(view)}")
+    found_magic, found_version, *fields = layout.unpack_from(view)
+    if found_magic != magic:
+        raise ValueError(f"not a serialized {name}: it starts with {found_magic!r}")
+    if found_version != version:
+        raise ValueError(
+            f"this {name} has format version {found_version}, and only {version} is known here; "
+            f"upgrade anyrdma"
+        )
+    return fields
+
+
+class _Element:
+    __slots__ = ("_region", "_segment")
+
+    _region: MemoryRegion
+    _segment: Segment
+
+    @property
+    def region(self) -> MemoryRegion:
+        return self._region
+
+    @property
+    def offset(self) -> int:
+        return self._segment[0] - self._region._address
+
+    @property
+    def length(self) -> int:
+        return self._segment[1]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} offset={self.offset} length={self.length}>"
+
+
+@final
+class GatherElement(_Element):
+    """Part of a region, as a source. :meth:`MemoryRegion.gather` makes it."""
+
+    __slots__ = ()
+
+
+@final
+class ScatterElement(_Element):
+    """Part of a region, as a destination. :meth:`MemoryRegion.scatter` makes it."""
+
+    __slots__ = ()
+
+
+@final
+class MemoryRegion(AsyncResource):
+    """A registered buffer. ``register``, on a connection or a domain, makes it.
+
+    The region holds its buffer until it is closed, by itself or with its domain.
+    """
+
+    def __init__(
+        self,
+        view: memoryview,
+        access: Access,
+        registration: Registration,
+        domain: object,
+        release: Callable[[MemoryRegion], Awaitable[None]],
+    ) -> None:
+        self._view = view
+        self._length = len(view)
+        self._writable = not view.readonly
+        self._access = access
+        self._registration = registration
+        self._address = registration.address
+        self._lkey = registration.lkey
+        self._rkey = registration.rkey
+        self._release = release
+        #: None once the region is closed, so that one comparison checks both.
+        self._domain: object | None = domain
+        #: How many pieces of posted work use the region.
+        self._users = 0
+        #: The registration that READs land in, where they need more rights than this one has.
+        self._read_sink: Registration | None = None
+
+    @property
+    def buffer(self) -> memoryview:
+        """The memory, as bytes."""
+        self._check_open()
+        # A view of its own, so that releasing it cannot free what the device is using.
+        return self._view[:]
+
+    @property
+    def length(self) -> int:
+        return self._length
+
+    @property
+    def access(self) -> Access:
+        return self._access
+
+    @property
+    def remote(self) -> RemoteMemoryRegion:
+        """What a peer needs to reach this memory, with the rights that were registered."""
+        self._check_open()
+        return RemoteMemoryRegion(self._address, self._length, self._rkey)
+
+    def gather(self, offset: int = 0, length: int | None = None) -> GatherElement:
+        """Return ``length`` bytes from ``offset``, or the rest, as a source."""
+        offset = index(offset)
+        rest = self._length - offset
+        length = rest if length is None else index(length)
+        if offset < 0 or not 0 <= length <= rest:
+            raise _out_of_bounds("gather", offset, length, self._length)
+        element = GatherElement()
+        element._region = self
+        element._segment = (self._address + offset, length, self._lkey)
+        return element
+
+    def scatter(self, offset: int = 0, length: int | None = None) -> ScatterElement:
+        """Return ``length`` bytes from ``offset``, or the rest, as a destination."""
+        if not self._writable:
+            raise ValueError("scatter: the buffer is read-only; register a writable one")
+        offset = index(offset)
+        rest = self._length - offset
+        length = rest if length is None else index(length)
+        if offset < 0 or not 0 <= length <= rest:
+            raise _out_of_bounds("scatter", offset, length, self._length)
+        element = ScatterElement()
+        element._region = self
+        element._segment = (self._address + offset, length, self._lkey)
+        return element
+
+    async def aclose(self) -> None:
+        """Revoke the key and let go of the buffer.
+
+        :raises ~anyio.BusyResourceError: while posted requests use the region
+        """
+        if self._domain is not None:
+            if self._users:
+                raise BusyResourceError("using")
+            await self._release(self)
+        await checkpoint()
+
+    def _check_open(self) -> None:
+        if self._domain is None:
+            raise ClosedResourceError("the memory region is closed")
+
+    def __repr__(self) -> str:
+        state = "closed" if self._domain is None else self._access.name
+        return f"<MemoryRegion of {self._length} bytes, {state}>"

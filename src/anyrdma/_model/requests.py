@@ -1,0 +1,144 @@
+"""Work requests: immutable values that hold their operation ready for a provider."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Self, TypeAlias, TypeVar, final
+
+from . import provider
+from .provider import READ, RECEIVE, SEND, WRITE, Operation, Segment
+from .regions import GatherElement, MemoryRegion, RemoteMemoryRegion, ScatterElement, unsigned
+
+Gather: TypeAlias = GatherElement | Sequence[GatherElement]
+Scatter: TypeAlias = ScatterElement | Sequence[ScatterElement]
+_ElementT = TypeVar("_ElementT", GatherElement, ScatterElement)
+
+
+def _unpack(
+    elements: _ElementT | Sequence[_ElementT], kind: type[_ElementT]
+) -> tuple[tuple[MemoryRegion, ...], tuple[Segment, ...], int]:
+    """Return the regions, the segments and the total length of one element or several."""
+    if isinstance(elements, kind):
+        segment = elements._segment
+        return (elements._region,), (segment,) if segment[1] else (), segment[1]
+    several = elements if isinstance(elements, Sequence) else (elements,)
+    for element in several:
+        if not isinstance(element, kind):
+            call = "gather" if kind is GatherElement else "scatter"
+            raise TypeError(
+                f"expected a {kind.__name__} or a sequence of them, not "
+                f"{type(element).__name__}; register the buffer and pass region.{call}()"
+            )
+    # Some hardware takes a length of zero to mean 2 GiB, so empty elements are left out.
+    segments = tuple(element._segment for element in several if element._segment[1])
+    regions = tuple(element._region for element in several)
+    return regions, segments, sum(segment[1] for segment in segments)
+
+
+def check_remote(remote: RemoteMemoryRegion, length: int) -> None:
+    """Raise unless ``remote`` is a remote region with room for ``length`` bytes."""
+    if type(remote) is not RemoteMemoryRegion:
+        raise TypeError(
+            f"expected a RemoteMemoryRegion, not {type(remote).__name__}; "
+            f"the peer gets one from region.remote"
+        )
+    if length > remote._length:
+        raise ValueError(
+            f"the local data ({length} bytes) is longer than the remote region "
+            f"({remote._length} bytes)"
+        )
+
+
+class WorkRequest:
+    """The base of all work requests. They are immutable, and may be in flight twice."""
+
+    __slots__ = ("_operation", "_regions")
+
+    _operation: Operation
+    _regions: tuple[MemoryRegion, ...]
+
+    @property
+    def length(self) -> int:
+        """The total length of the local elements."""
+        return self._operation[2]
+
+    def _with_immediate(self, opcode: int, immediate: int) -> Self:
+        _, segments, length, address, rkey, _, _ = self._operation
+        immediate = unsigned("immediate", immediate, 32)
+        request = object.__new__(type(self))
+        request._regions = self._regions
+        request._operation = (opcode, segments, length, address, rkey, immediate, 0)
+        return request
+
+    def __repr__(self) -> str:
+        opcode, _, length, address, _, operand, _ = self._operation
+        text = f"<{type(self).__name__} of {length} bytes"
+        if opcode not in (SEND, provider.SEND_WITH_IMMEDIATE, RECEIVE):
+            text += f" at {address:#x}"
+        if opcode in (provider.SEND_WITH_IMMEDIATE, provider.WRITE_WITH_IMMEDIATE):
+            text += f" with immediate {operand}"
+        return text + ">"
+
+
+@final
+class SendWorkRequest(WorkRequest):
+    """Send a message into the receive that the peer posted next."""
+
+    __slots__ = ()
+
+    def __init__(self, gather: Gather) -> None:
+        self._regions, segments, length = _unpack(gather, GatherElement)
+        self._operation = (SEND, segments, length, 0, 0, 0, 0)
+
+    def with_immediate(self, immediate: int) -> SendWorkRequest:
+        """Return a copy that also carries 32 bits of immediate data."""
+        return self._with_immediate(provider.SEND_WITH_IMMEDIATE, immediate)
+
+    @classmethod
+    def only_immediate(cls, immediate: int) -> SendWorkRequest:
+        """Return a request that carries immediate data and no bytes."""
+        return cls(()).with_immediate(immediate)
+
+
+@final
+class ReceiveWorkRequest(WorkRequest):
+    """Take the peer's next SEND, or the notice of its next WRITE with immediate."""
+
+    __slots__ = ()
+
+    def __init__(self, scatter: Scatter) -> None:
+        self._regions, segments, length = _unpack(scatter, ScatterElement)
+        self._operation = (RECEIVE, segments, length, 0, 0, 0, 0)
+
+    @classmethod
+    def only_immediate(cls) -> ReceiveWorkRequest:
+        """Return a request with no buffer, for immediate data alone."""
+        return cls(())
+
+
+@final
+class WriteWorkRequest(WorkRequest):
+    """Write to the start of ``remote``. The peer's program takes no part."""
+
+    __slots__ = ()
+
+    def __init__(self, gather: Gather, remote: RemoteMemoryRegion) -> None:
+        self._regions, segments, length = _unpack(gather, GatherElement)
+        check_remote(remote, length)
+        self._operation = (WRITE, segments, length, remote._address, remote._rkey, 0, 0)
+
+    def with_immediate(self, immediate: int) -> WriteWorkRequest:
+        """Return a copy that also completes one of the peer's receives, with these 32 bits."""
+        return self._with_immediate(provider.WRITE_WITH_IMMEDIATE, immediate)
+
+
+@final
+class ReadWorkRequest(WorkRequest):
+    """Fill ``scatter`` from the start of ``remote``. The peer's program takes no part."""
+
+    __slots__ = ()
+
+    def __init__(self, scatter: Scatter, remote: RemoteMemoryRegion) -> None:
+        self._regions, segments, length = _unpack(scatter, ScatterElement)
+        check_remote(remote, length)
+        self._operation = (READ, segments, length, remote._address, remote._rkey, 0, 0)
