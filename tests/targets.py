@@ -1,0 +1,88 @@
+"""Where the suite runs: on ``soft``, on the lab's devices, or on a device of this host."""
+
+import ipaddress
+import json
+import os
+import socket
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+IN_LAB = os.environ.get("RDMA_LAB") == "1"
+DEVICES = Path("/sys/class/infiniband")
+
+
+@dataclass(frozen=True)
+class Target:
+    provider: Literal["soft", "verbs"]
+    #: "soft", "rxe", "siw", or the name of one of this host's devices.
+    name: str
+    #: The address to listen on and connect to.
+    host: str
+    #: The same for IPv6, if there is one.
+    host6: str | None
+    #: The local address that connections to ``host`` leave from.
+    client_host: str
+    #: Kernel or hardware iWARP: no immediates, atomics or RNR.
+    is_iwarp: bool = False
+    #: The CPU is emulated, so move less data.
+    slow: bool = IN_LAB
+
+
+def soft_target() -> Target:
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        return Target("soft", "soft", "127.0.0.1", None, "127.0.0.1")
+    return Target("soft", "soft", "127.0.0.1", "::1", "127.0.0.1")
+
+
+def lab_targets() -> list[Target]:
+    if missing := [d for d in ("rxe0", "rxe1", "siw0", "siw1") if not (DEVICES / d).exists()]:
+        raise LookupError(f"RDMA_LAB=1, but these devices are missing: {', '.join(missing)}")
+    return [
+        Target("verbs", "rxe", "192.0.2.2", "2001:db8:1::2", "192.0.2.1"),
+        Target("verbs", "siw", "198.51.100.2", "2001:db8:2::2", "198.51.100.1", is_iwarp=True),
+    ]
+
+
+def device_target(address: str) -> Target:
+    """Describe the device behind a local address, without relying on the code under test."""
+    wanted = ipaddress.ip_address(address)
+    if IN_LAB:
+        for target in lab_targets():
+            if target.host == address:
+                return target
+    for interface in _iproute("ip", "address"):
+        addresses = interface["addr_info"]
+        if any(ipaddress.ip_address(entry["local"]) == wanted for entry in addresses):
+            break
+    else:
+        raise LookupError(f"{address} is not an address of this host")
+
+    device = _device_of(interface["ifname"])
+    global6 = (a["local"] for a in addresses if (a["family"], a["scope"]) == ("inet6", "global"))
+    family = socket.AF_INET6 if wanted.version == 6 else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))  # Only picks a route: nothing is sent.
+        client_host = probe.getsockname()[0]
+    is_iwarp = "RNIC" in (DEVICES / device / "node_type").read_text()
+    return Target("verbs", device, str(wanted), next(global6, None), client_host, is_iwarp)
+
+
+def _device_of(interface: str) -> str:
+    for link in _iproute("rdma", "link"):
+        if link.get("netdev") == interface:
+            return str(link["ifname"])
+    # An IPoIB interface is tied to its device only by the PCI function they share.
+    for path in DEVICES.glob(f"*/device/net/{interface}"):
+        return path.parents[2].name
+    raise LookupError(f"interface {interface} has no RDMA device")
+
+
+def _iproute(tool: str, subject: str) -> Any:
+    done = subprocess.run([tool, "-json", subject], capture_output=True, text=True)
+    if done.returncode:
+        raise LookupError(f"`{tool} {subject}` failed: {done.stderr.strip()}")
+    return json.loads(done.stdout or "[]")
