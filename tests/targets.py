@@ -82,7 +82,7 @@ def _device_of(interface: str) -> str:
 
 
 def _iproute(tool: str, subject: str) -> Any:
-    done = subprocess.run([tool, "-json", subject], capture_output=True, text=True)
+    done = subprocess.run([tool, "-j", subject], capture_output=True, text=True)
     if done.returncode:
         raise LookupError(f"`{tool} {subject}` failed: {done.stderr.strip()}")
     return json.loads(done.stdout or "[]")

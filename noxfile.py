@@ -1,0 +1,69 @@
+"""The project's checks. Arguments after ``--`` go to pytest."""
+
+import sysconfig
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+
+
+def group(name: str) -> tuple[str, ...]:
+    return nox.project.dependency_groups(PROJECT, name)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting."""
+    session.install(*group("lint"))
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Type-check the package, the examples and this file."""
+    session.install("-e", ".[trio]", "nox", *group("types"))
+    session.run("mypy")
+    session.run("mypy", "examples", "noxfile.py")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the suite on the soft provider, or with ``-- --rdma-address ADDR`` on a device."""
+    session.install("-e", ".", *group("test"))
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lab(session: nox.Session) -> None:
+    """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
+    session.install("-e", ".", *group("test"))
+    # By its full path: a version manager's shim takes seconds on an emulated CPU.
+    python = str(Path(session.bin, "python").absolute())
+    # The guest's writes are thrown away, so it would otherwise compile everything on every boot.
+    session.run(python, "-m", "compileall", "-q", "src", "examples")
+    stdlib = sysconfig.get_path("stdlib")
+    session.run(
+        *(python, "-m", "compileall", "-qq", "-x", "/(site-packages|tests?)/", stdlib),
+        success_codes=[0, 1],  # A system Python is read-only, and already compiled.
+    )
+    # Collecting caches the tests with their assertions rewritten, which compileall cannot do.
+    session.run(
+        *(python, "-m", "pytest", "--collect-only", "-q", *_paths(session.posargs)),
+        env={"PYTHONDONTWRITEBYTECODE": None},
+        success_codes=[0, 5],  # 5: all of them run only in the lab.
+        silent=True,
+    )
+    session.run(
+        *("lab/rdma-lab", "--timeout", "1320", "--"),
+        *(python, "-m", "pytest", "--timeout=180", *session.posargs),
+        external=True,
+    )
+
+
+def _paths(arguments: list[str]) -> list[str]:
+    return [argument for argument in arguments if argument.startswith("tests/")]
