@@ -1,0 +1,176 @@
+"""Accepting, iterating and serving."""
+
+import logging
+
+import anyio
+import pytest
+from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
+from stream_helpers import (
+    assert_echoes,
+    assert_joined,
+    echo,
+    listening,
+    receive_all,
+    receive_exactly,
+)
+
+from anyrdma import Options
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_client_can_connect_send_and_close_before_accept(target):
+    async with listening(target) as (fabric, listener, port):
+        async with await fabric.connect(target.host, port) as client:
+            await client.send(b"early")
+        assert await receive_all(await listener.accept()) == b"early"
+
+
+async def test_closing_only_stops_accepting(target):
+    async with listening(target) as (fabric, listener, port):
+        client = await fabric.connect(target.host, port)
+        server = await listener.accept()
+        await listener.aclose()
+        await listener.aclose()
+        with pytest.raises(ClosedResourceError):
+            await listener.accept()
+        with pytest.raises(ConnectionRefusedError):
+            await fabric.connect(target.host, port)
+        await assert_joined(client, server)
+
+
+async def test_closing_wakes_accept(target):
+    async def close_later(listener):
+        await anyio.wait_all_tasks_blocked()
+        await listener.aclose()
+
+    async with listening(target) as (_, listener, _), anyio.create_task_group() as tasks:
+        tasks.start_soon(close_later, listener)
+        with pytest.raises(ClosedResourceError):
+            await listener.accept()
+
+
+async def test_closing_breaks_streams_that_were_never_accepted(target):
+    async with listening(target) as (fabric, listener, port):
+        client = await fabric.connect(target.host, port)
+        await listener.aclose()
+        with pytest.raises(BrokenResourceError):
+            await client.receive()
+
+
+async def test_iteration_yields_streams_until_the_listener_closes(target):
+    async with listening(target) as (fabric, listener, port):
+        for name in b"a", b"b":
+            await (await fabric.connect(target.host, port)).send(name)
+        names = []
+        async for stream in listener:
+            names.append(await stream.receive())
+            if len(names) == 2:
+                await listener.aclose()
+        assert sorted(names) == [b"a", b"b"]
+
+
+async def test_peers_beyond_the_backlog_wait_their_turn(target):
+    async def connect():
+        await (await fabric.connect(target.host, port)).send(b"second")
+        connected.set()
+
+    connected = anyio.Event()
+    async with listening(target, Options(backlog=1)) as (fabric, listener, port):
+        first = await fabric.connect(target.host, port)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(connect)
+            with pytest.raises(TimeoutError), anyio.fail_after(0.3):
+                await connected.wait()
+            await assert_joined(first, await listener.accept())
+            assert await receive_exactly(await listener.accept(), 6) == b"second"
+
+
+async def test_serve_runs_handlers_side_by_side(target):
+    async def visit(number):
+        async with await fabric.connect(target.host, port) as client:
+            await client.send(b"%d" % number)
+            assert await client.receive() == b"%d" % number
+            arrived.append(number)
+            if len(arrived) == count:
+                everyone.set()
+            await everyone.wait()
+
+    count, arrived, everyone = 3 if target.slow else 30, [], anyio.Event()
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, echo)
+        async with anyio.create_task_group() as clients:
+            for number in range(count):
+                clients.start_soon(visit, number)
+        await listener.aclose()
+
+
+async def test_serve_closes_a_stream_gracefully_after_its_handler(target):
+    async def handler(stream):
+        await stream.send(b"reply")
+
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, handler)
+        assert await receive_all(await fabric.connect(target.host, port)) == b"reply"
+        await listener.aclose()
+
+
+async def test_serve_returns_once_the_listener_is_closed_and_its_handlers_are_done(target):
+    async def serve():
+        await listener.serve(echo)
+        returned.set()
+
+    returned = anyio.Event()
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
+        tasks.start_soon(serve)
+        async with await fabric.connect(target.host, port) as client:
+            await assert_echoes(client)
+            await listener.aclose()
+            await assert_echoes(client)
+            assert not returned.is_set()
+        await returned.wait()
+
+
+async def test_handlers_in_the_callers_task_group_outlive_serve(target):
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as handlers:
+        client = await fabric.connect(target.host, port)
+        async with anyio.create_task_group() as serving:
+            serving.start_soon(listener.serve, echo, handlers)
+            await assert_echoes(client)
+            serving.cancel_scope.cancel()
+        await assert_echoes(client)
+        await client.aclose()
+
+
+async def test_serve_logs_and_survives_a_handlers_stream_errors(target, caplog):
+    errors = [BrokenResourceError, EndOfStream]
+
+    async def handler(stream):
+        if errors:
+            raise errors.pop()
+        await echo(stream)
+
+    caplog.set_level(logging.DEBUG, "anyrdma")
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, handler)
+        for _ in range(2):
+            caplog.clear()
+            client = await fabric.connect(target.host, port)
+            with pytest.raises(BrokenResourceError):
+                await client.receive()
+            assert any(record.name.startswith("anyrdma") for record in caplog.records)
+        async with await fabric.connect(target.host, port) as client:
+            await assert_echoes(client)
+        await listener.aclose()
+
+
+async def test_serve_propagates_other_errors_and_aborts_the_stream(target):
+    async def handler(stream):
+        raise KeyError
+
+    async with listening(target) as (fabric, listener, port):
+        client = await fabric.connect(target.host, port)
+        with pytest.RaisesGroup(KeyError, allow_unwrapped=True):
+            await listener.serve(handler)
+        with pytest.raises(BrokenResourceError):
+            await client.receive()
