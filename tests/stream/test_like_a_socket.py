@@ -91,6 +91,8 @@ async def test_a_second_receiver_is_busy(pair):
 
 async def test_a_second_sender_is_busy(pair):
     async with pair as (client, server):
+        # Until its first receive, a TCP stream accepted on asyncio buffers without limit.
+        await assert_joined(client, server)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(send_forever, client)
             await anyio.wait_all_tasks_blocked()

@@ -153,10 +153,10 @@ async def test_serve_logs_and_survives_a_handlers_stream_errors(target, caplog):
     caplog.set_level(logging.DEBUG, "anyrdma")
     async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
         tasks.start_soon(listener.serve, handler)
-        for _ in range(2):
+        for ending in EndOfStream, BrokenResourceError:
             caplog.clear()
             client = await fabric.connect(target.host, port)
-            with pytest.raises(BrokenResourceError):
+            with pytest.raises(ending):
                 await client.receive()
             assert any(record.name.startswith("anyrdma") for record in caplog.records)
         async with await fabric.connect(target.host, port) as client:
