@@ -1,0 +1,34 @@
+"""``examples/work_requests.py`` runs and reports what it moved."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "work_requests.py"
+
+
+@pytest.mark.anyio
+async def test_every_request_moves_its_data(target, capsys, monkeypatch):
+    monkeypatch.setenv("ANYRDMA_PROVIDER", target.provider)
+    await runpy.run_path(str(EXAMPLE))["main"](target.host)
+    output = capsys.readouterr().out
+    first, second = (None, None) if target.is_iwarp else (7, 42)
+    assert set(output.splitlines()) >= {
+        f"provider: {target.provider}",
+        "server: received b'hello'",
+        f"server: was written b'remote memory', immediate {first}",
+        "client: read back b'remote memory'",
+        f"server: goodbye, immediate {second}",
+    }
+    assert ("no immediate data" in output) == target.is_iwarp
+
+
+@pytest.mark.host
+def test_it_runs_with_no_arguments(monkeypatch):
+    monkeypatch.delenv("ANYRDMA_PROVIDER", raising=False)
+    result = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "server: goodbye, immediate 42" in result.stdout
