@@ -91,14 +91,10 @@ async def test_a_second_receiver_is_busy(pair):
 
 async def test_a_second_sender_is_busy(pair):
     async with pair as (client, server):
-        # Until its first receive, a TCP stream accepted on asyncio buffers without limit.
-        await assert_joined(client, server)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(send_forever, client)
-            await anyio.wait_all_tasks_blocked()
-            with pytest.raises(BusyResourceError):
-                await client.send(b"x")
-            tasks.cancel_scope.cancel()
+        with pytest.RaisesGroup(BusyResourceError):
+            async with anyio.create_task_group() as tasks:
+                for _ in range(2):
+                    tasks.start_soon(send_forever, client)
         # asyncio's transport would otherwise wait to flush what it has buffered.
         await anyio.aclose_forcefully(client)
         await anyio.aclose_forcefully(server)
