@@ -1,0 +1,183 @@
+"""The passive side of RDMA CM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, final
+
+import anyio
+from anyio.abc import AsyncResource
+from anyio.lowlevel import checkpoint
+
+from .._model.addresses import Address
+from .._model.options import Options
+from .backend import Backend
+from .circuit import Circuit
+from .connecting import private_bytes, until_established
+from .connection import Connection
+from .domain import Domain
+from .lobby import Lobby, Request
+from .pump import Signal
+from .scope import Scope, Stage, logger
+
+if TYPE_CHECKING:
+    from .._model.regions import Buffer
+
+
+def check_settings(
+    scope: Scope, options: Options | None, domain: Domain | None, default: Options | None = None
+) -> Options:
+    """Check the arguments that all ways to connect take, and return the options to use."""
+    scope.check_open()
+    if domain is not None:
+        if not isinstance(domain, Domain):
+            raise TypeError(f"domain must come from fabric.open_domain(), not be {domain!r}")
+        if domain._scope is not scope:
+            raise ValueError("the domain belongs to another fabric")
+        domain._check_open()
+    if options is not None and not isinstance(options, Options):
+        raise TypeError(f"options must be an anyrdma.Options, not {options!r}")
+    return options or default or Options()
+
+
+@final
+class IncomingConnection(AsyncResource):
+    """A peer's request to connect. Closing it closes the connection, accepted or not."""
+
+    def __init__(self, request: Request, connection: Connection) -> None:
+        self._request = request
+        self._connection = connection
+        self._answered = False
+
+    @property
+    def connection(self) -> Connection:
+        """The connection, on which to register memory and post receives first."""
+        return self._connection
+
+    @property
+    def private_data(self) -> bytes:
+        """What the peer passed to ``connect``. InfiniBand and RoCE pad it with zeros."""
+        return self._request.private_data
+
+    async def accept(self, private_data: Buffer = b"") -> Connection:
+        """Accept. If that fails or is cancelled, the connection is closed.
+
+        :raises ~anyio.BrokenResourceError: if the peer has left, or does not finish connecting
+        """
+        circuit = self._connection._circuit
+        data = private_bytes("accept", private_data, circuit.device.limits.accept_private_data)
+        self._answer()
+        try:
+            await checkpoint()
+            try:
+                with anyio.fail_after(circuit.options.handshake_timeout):
+                    if not circuit.ended:
+                        circuit.link.accept(data)
+                    await until_established(circuit)
+            except OSError as error:
+                silent = TimeoutError("the peer did not finish connecting in time")
+                circuit.end(error if error.args else silent)
+                raise circuit.unusable() from circuit.cause
+        except BaseException:
+            self._connection._abort()
+            raise
+        return self._connection
+
+    async def reject(self, private_data: Buffer = b"") -> None:
+        """Turn the peer down, and close the connection."""
+        circuit = self._connection._circuit
+        data = private_bytes("reject", private_data, circuit.device.limits.reject_private_data)
+        self._answer()
+        if not circuit.ended:
+            self._request.reject(data)
+        self._connection._abort()
+        await checkpoint()
+
+    def _answer(self) -> None:
+        if self._connection._circuit.closed:
+            raise self._connection._circuit.unusable()
+        if self._answered:
+            raise RuntimeError("this request has been answered already")
+        self._answered = True
+
+    async def aclose(self) -> None:
+        await self._connection.aclose()
+
+
+@final
+class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
+    """Listens for connections. :meth:`Fabric.create_acceptor` makes it.
+
+    ``async for`` yields what :meth:`next_incoming` returns, until the acceptor is closed.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        places: list[tuple[Backend, Address]],
+        options: Options,
+        domain: Domain | None,
+    ) -> None:
+        self._scope = scope
+        self._options = options
+        self._domain = domain
+        self._signal = Signal()
+        self._lobby = Lobby(scope, places, options, self._signal.notify)
+        scope.own(self, Stage.LISTENERS)
+
+    async def next_incoming(
+        self, options: Options | None = None, domain: Domain | None = None
+    ) -> IncomingConnection:
+        """Wait for a peer's request. The arguments override those of the acceptor."""
+        lobby = self._lobby
+        await checkpoint()
+        lobby.check_open()
+        domain = domain or self._domain
+        options = check_settings(self._scope, options, domain, self._options)
+        while True:
+            while not lobby.has_requests:
+                await self._signal.wait()
+                lobby.check_open()
+            request = lobby.take()
+            if domain is None or request.link.device is domain._device:
+                break
+            # A wildcard acceptor hears every device, and the peer chooses which it comes through.
+            logger.warning(
+                "%s turned %s away: it came through %s, and the domain is on %s",
+                lobby.address,
+                request.link.remote_address,
+                request.link.device.name,
+                domain._device.name,
+            )
+            request.reject()
+        circuit = Circuit(self._scope, request.backend, request.link, options, domain)
+        circuit.peer_private_data = request.private_data
+        return IncomingConnection(request, Connection(circuit))
+
+    def __aiter__(self) -> Acceptor:
+        return self
+
+    async def __anext__(self) -> IncomingConnection:
+        try:
+            return await self.next_incoming()
+        except anyio.ClosedResourceError:
+            if self._lobby.closed:
+                raise StopAsyncIteration from None
+            raise
+
+    async def aclose(self) -> None:
+        """Stop listening. Connections that were handed out stay open."""
+        self._abort()
+        await checkpoint()
+
+    def _abort(self) -> None:
+        self._lobby.close()
+        self._scope.disown(self)
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        return self._lobby.attributes
+
+    def __repr__(self) -> str:
+        lobby = self._lobby
+        return f"<Acceptor on {lobby.address} ({'closed' if lobby.closed else lobby.provider})>"

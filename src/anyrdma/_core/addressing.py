@@ -1,0 +1,98 @@
+"""From a host name to addresses, and from an address to a provider."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from .._model.addresses import Address
+from .._model.errors import UnsupportedError
+from .._model.provider import Device
+from .._model.regions import unsigned
+from .._verbs import discovery
+from .backend import Backend
+from .scope import Scope, logger
+
+Host = str | ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_PROVIDERS = ("auto", "verbs", "soft")
+
+
+def provider_setting(provider: str | None) -> str:
+    """Return the provider that the argument, or else the environment, asks for."""
+    source = "provider"
+    if provider is None:
+        source = "ANYRDMA_PROVIDER"
+        provider = os.environ.get(source, "").strip().lower() or "auto"
+    if provider not in _PROVIDERS:
+        raise ValueError(f"{source} must be 'auto', 'verbs' or 'soft', not {provider!r}")
+    return provider
+
+
+async def resolve(host: Host, port: int) -> list[Address]:
+    """Return the addresses of ``host``, IPv4 first."""
+    port = unsigned("port", port, 16)
+    if not isinstance(host, Host):
+        raise TypeError(f"host must be a string or an IP address, not {host!r}")
+    name = str(host)
+    if name.startswith("[") and name.endswith("]"):
+        name = name[1:-1]
+    try:
+        literal = ipaddress.ip_address(name)
+    except ValueError:
+        pass
+    else:
+        await checkpoint()
+        return [Address(str(getattr(literal, "ipv4_mapped", None) or literal), port)]
+
+    if not name or ":" in name:
+        raise ValueError(f"{name!r} is no host name or IP address; pass the port by itself")
+    try:
+        found = await anyio.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise socket.gaierror(error.errno, f"cannot resolve {name!r}: {error.strerror}") from None
+    addresses = dict.fromkeys(Address(str(entry[4][0]), port) for entry in found)
+    return sorted(addresses, key=lambda address: address.family != socket.AF_INET)
+
+
+def provider_for(scope: Scope, address: Address | None) -> str:
+    """Apply the ``auto`` rule. No address, like a wildcard, stands for the whole host."""
+    if scope.provider != "auto":
+        return scope.provider
+    if address is None or address.is_wildcard:
+        if discovery.device_names():
+            return "verbs"
+    elif discovery.device_for(address.host) is not None:
+        return "verbs"
+
+    if not scope.explained_soft:
+        scope.explained_soft = True
+        if address is not None and discovery.device_names():
+            reason = f"{address.host} is not on, or routed through, an RDMA device's interface"
+        else:
+            reason = "this host has no RDMA device that supports reliable connections"
+        logger.info("using the soft provider (iWARP over TCP), because %s", reason)
+    return "soft"
+
+
+async def find_device(scope: Scope, name: str | None, host: Host | None) -> tuple[Backend, Device]:
+    """Return the device with that name, or the one for that address, or else the first."""
+    if name is not None and host is not None:
+        raise ValueError("pass either device or address, not both")
+    address = None if host is None else (await resolve(host, 0))[0]
+    if name is not None and scope.provider == "auto":
+        provider = "soft" if name == "soft" else "verbs"
+    else:
+        provider = provider_for(scope, address)
+    backend = scope.backend(provider)
+    if provider == "verbs" and address is not None and not address.is_wildcard:
+        name = discovery.device_for(address.host)
+        if name is None:
+            raise UnsupportedError(
+                f"{address.host} is not on, or routed through, an RDMA device's interface"
+            )
+    return backend, backend.provider.open_device(name)

@@ -1,0 +1,65 @@
+"""A provider, with the pumps of its channels and the routes of its link events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from anyio.abc import TaskGroup
+
+from .._model.provider import Channel, Link, LinkEvent, Listener, Provider
+from .pump import Pump
+
+
+def load_provider(name: str) -> Provider:
+    # Imported late, so that a program pays only for the provider that it uses.
+    if name == "soft":
+        from .._soft.provider import SoftProvider
+
+        return SoftProvider()
+    from .._verbs.provider import VerbsProvider
+
+    return VerbsProvider()
+
+
+class Backend:
+    def __init__(self, provider: Provider, tasks: TaskGroup, spin: float) -> None:
+        self.provider = provider
+        #: Who hears of each link and listener.
+        self.routes: dict[Link | Listener, Callable[[LinkEvent], None]] = {}
+        self._tasks = tasks
+        self._spin = spin
+        self._pumps: dict[Channel, Pump] = {}
+        try:
+            self.pump_for(provider.channel)
+        except BaseException:
+            provider.close()
+            raise
+
+    def pump_for(self, channel: Channel) -> Pump:
+        pump = self._pumps.get(channel)
+        if pump is None:
+            pump = self._pumps[channel] = Pump(channel, self._spin, self._route)
+            self._tasks.start_soon(pump.run, name=f"anyrdma {self.provider.name} pump")
+        return pump
+
+    def release(self, link: Link | Listener) -> None:
+        self.routes.pop(link, None)
+        link.close()
+
+    def _route(self, event: LinkEvent) -> None:
+        handler = self.routes.get(event.listener or event.link)
+        if handler is not None:
+            handler(event)
+        elif event.listener is not None:
+            self.release(event.link)
+
+    def stop(self) -> None:
+        for pump in self._pumps.values():
+            pump.stop()
+
+    def close(self) -> None:
+        for link in list(self.routes):
+            self.release(link)
+        for pump in self._pumps.values():
+            pump.close()
+        self.provider.close()

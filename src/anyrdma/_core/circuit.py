@@ -1,0 +1,198 @@
+"""One link and its queue pair, from creation to destruction."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Sequence
+
+from anyio import BrokenResourceError, ClosedResourceError
+
+from .._model.completions import WorkStatus
+from .._model.errors import WorkError
+from .._model.options import Options
+from .._model.provider import Completion, Limits, Link, LinkChange, LinkEvent, QueueShape
+from .backend import Backend
+from .domain import Domain
+from .pump import Signal
+from .scope import Scope
+
+_DEFAULT_READS = 16
+_DEFAULT_ELEMENTS = 8
+
+
+def _shape(options: Options, limits: Limits, device: str, depths: tuple[int, int]) -> QueueShape:
+    shape = QueueShape(
+        send_depth=depths[0],
+        receive_depth=depths[1],
+        elements=options.max_elements or min(_DEFAULT_ELEMENTS, limits.elements),
+        reads=options.max_reads or min(_DEFAULT_READS, limits.reads),
+    )
+    reserved = shape.send_depth - options.send_depth
+    for name, value, most in (
+        ("send_depth", options.send_depth, limits.queue_depth - reserved),
+        ("receive_depth", shape.receive_depth, limits.queue_depth),
+        ("max_elements", shape.elements, limits.elements),
+        ("max_reads", shape.reads, limits.reads),
+        ("max_message_size", options.max_message_size, limits.message_size),
+    ):
+        if value > most:
+            raise ValueError(f"Options.{name} is {value}, and {device} allows at most {most}")
+    return shape
+
+
+class Circuit:
+    """Dispatches a queue pair's completions by ``wr_id``, and ends it at the first fault.
+
+    Ending destroys the queue pair *before* anybody is told, so whoever learns of the end also
+    knows that the device is done with every buffer.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        backend: Backend,
+        link: Link,
+        options: Options,
+        domain: Domain | None,
+        depths: tuple[int, int] | None = None,
+    ) -> None:
+        """Take over ``link``, even on failure. ``depths`` overrides the send and receive depth."""
+        self.scope = scope
+        self.backend = backend
+        self.link = link
+        self.options = options
+        self.owns_domain = domain is None
+        try:
+            scope.check_open()
+            self.device = device = link.device
+            self.local_address = link.local_address
+            self.remote_address = link.remote_address
+            depths = depths or (options.send_depth, options.receive_depth)
+            self.shape = _shape(options, device.limits, device.name, depths)
+            self.pump = backend.pump_for(device.channel)
+            self.domain = domain = domain or Domain(scope, backend, device)
+            domain._check_open()
+            if domain._device is not device:
+                raise ValueError(
+                    f"the domain is on {domain._device.name}, but the connection with "
+                    f"{self.remote_address} goes through {device.name}; open a domain there"
+                )
+            self.queue = link.create_queue_pair(domain._protection, self.shape)
+        except BaseException:
+            backend.release(link)
+            if self.owns_domain and domain is not None:
+                domain._abort()
+            raise
+
+        #: What to call when the request with each id succeeds.
+        self.expected: dict[int, Callable[[Completion], None]] = {}
+        #: What to call at the end.
+        self.on_end: list[Callable[[], None]] = []
+        #: Notified when the circuit is established, and at the end.
+        self.changed = Signal()
+        self.next_id = 1
+        self.peer_private_data = b""
+        self.established = False
+        self.ended = False
+        #: Whether the local side asked to close.
+        self.closed = False
+        #: Why the circuit ended, unless one side simply disconnected.
+        self.cause: BaseException | None = None
+        #: The id of the request whose failure is the cause.
+        self.failed_id: int | None = None
+        self._reaping = False
+        self._lost: tuple[OSError | None] | None = None
+        backend.routes[link] = self._on_link_event
+        domain._circuits.add(self)
+        self.pump.add(self)
+
+    def take_ids(self, count: int) -> int:
+        """Return the first of ``count`` consecutive new ids."""
+        first = self.next_id
+        self.next_id = first + count
+        return first
+
+    def reap(self) -> None:
+        if self.ended:
+            return
+        if completions := self.queue.poll():
+            self._dispatch(completions)
+            # Completions may have landed between that poll and the fault that it showed.
+            if self._lost is not None and not self.ended:
+                self._dispatch(self.queue.poll())
+        if self._lost is not None and not self.ended:
+            self.end(self.cause or self.queue.failure() or self._lost[0])
+
+    def _dispatch(self, completions: Sequence[Completion]) -> None:
+        self._reaping = True
+        for completion in completions:
+            if completion[1]:
+                self._note_failure(completion[0], WorkStatus(completion[1]))
+            elif (handler := self.expected.pop(completion[0], None)) is not None:
+                handler(completion)
+        self._reaping = False
+
+    def _note_failure(self, wr_id: int, status: WorkStatus) -> None:
+        self._lost = self._lost or (None,)
+        # A flush only shows that something else went wrong.
+        if status is not WorkStatus.WR_FLUSH_ERR and self.cause is None and not self.ended:
+            self.cause = WorkError(f"{status.name}: {status.explanation}", status)
+            self.failed_id = wr_id
+
+    def lose(self, cause: OSError | None) -> None:
+        """End, but only after dispatching all that has completed: it may be the peer's last."""
+        if cause is not None and cause.errno == errno.ENOTCONN:
+            cause = None
+        self._lost = self._lost or (cause,)
+        if not self._reaping:
+            self.reap()
+
+    def end(self, cause: BaseException | None = None) -> None:
+        if self.ended:
+            return
+        self.ended = True
+        self.cause = cause
+        self.pump.remove(self)
+        self.backend.release(self.link)
+        self.domain._circuits.discard(self)
+        self.expected.clear()
+        observers, self.on_end = self.on_end, []
+        for observer in observers:
+            observer()
+        self.changed.notify()
+
+    def establish(self) -> None:
+        if not self.established:
+            self.established = True
+            self.local_address = self.link.local_address
+            self.remote_address = self.link.remote_address
+            self.changed.notify()
+
+    def _on_link_event(self, event: LinkEvent) -> None:
+        if event.change is LinkChange.ESTABLISHED:
+            self.peer_private_data = self.peer_private_data or event.private_data
+            self.establish()
+        elif event.change is LinkChange.ENDED:
+            if self.established or event.error is None:
+                self.lose(event.error)
+            else:
+                self.end(event.error)
+
+    @property
+    def reason(self) -> str:
+        return "the peer disconnected" if self.cause is None else str(self.cause)
+
+    def unusable(self) -> Exception:
+        """Return the error for a call that finds the circuit closed or ended."""
+        if self.closed:
+            return ClosedResourceError("the connection is closed")
+        error = BrokenResourceError(
+            f"the connection with {self.remote_address} is broken: {self.reason}"
+        )
+        error.__cause__ = self.cause or ConnectionResetError(errno.ECONNRESET, self.reason)
+        return error
+
+    def __str__(self) -> str:
+        state = "open" if self.established else "not yet connected"
+        state = "closed" if self.closed else f"ended ({self.reason})" if self.ended else state
+        return f"with {self.remote_address} on {self.device.name}, {state}"

@@ -1,0 +1,170 @@
+"""The active side of RDMA CM."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, final
+
+import anyio
+from anyio.abc import AsyncResource
+from anyio.lowlevel import checkpoint
+
+from .._model.addresses import Address
+from .._model.errors import ConnectionRejectedError, RdmaError
+from .._model.options import Options
+from .._model.provider import Link, LinkChange, LinkEvent
+from .._model.regions import flat_view
+from .addressing import provider_for
+from .backend import Backend
+from .circuit import Circuit
+from .connection import Connection
+from .domain import Domain
+from .pump import Signal
+from .scope import Scope, Stage
+
+if TYPE_CHECKING:
+    from .._model.regions import Buffer
+
+
+def backend_for(scope: Scope, address: Address, domain: Domain | None) -> Backend:
+    return scope.backend(provider_for(scope, address)) if domain is None else domain._backend
+
+
+def private_bytes(call: str, data: Buffer, most: int) -> bytes:
+    view = flat_view(data)
+    if len(view) > most:
+        raise ValueError(
+            f"{call}: the private data has {len(view)} bytes, and at most {most} fit; "
+            f"send the rest once connected"
+        )
+    return view.tobytes()
+
+
+@contextmanager
+def naming(attempt: str, backend: Backend) -> Iterator[None]:
+    """Add what was attempted, and with which provider, to the provider's errors."""
+    try:
+        yield
+    except OSError as error:
+        text = f"cannot {attempt} with the {backend.provider.name} provider: "
+        text += error.strerror or str(error)
+        if isinstance(error, ConnectionRejectedError):
+            raise ConnectionRejectedError(text, error.private_data) from None
+        named = type(error)(text) if error.errno is None else type(error)(error.errno, text)
+        raise named.with_traceback(error.__traceback__) from error.__cause__
+
+
+def _timed_out(options: Options) -> TimeoutError:
+    return TimeoutError(
+        errno.ETIMEDOUT, f"no answer in {options.connect_timeout:g} s (Options.connect_timeout)"
+    )
+
+
+class _Resolution:
+    """A link on its way to a route. It is in the scope's table so that closing wakes its task."""
+
+    def __init__(self) -> None:
+        self.event: LinkEvent | None = None
+        self.signal = Signal()
+
+    def on_event(self, event: LinkEvent) -> None:
+        self.event = event
+        self.signal.notify()
+
+    async def aclose(self) -> None:
+        self._abort()
+
+    def _abort(self) -> None:
+        self.signal.notify()
+
+
+async def find_route(scope: Scope, backend: Backend, address: Address, options: Options) -> Link:
+    """Return a link that is ready for its queue pair."""
+    if not address.port:
+        raise ValueError("cannot connect to port 0; ask the listener for its local_port")
+    resolution = _Resolution()
+    with naming(f"connect to {address}", backend):
+        scope.check_open()
+        link = backend.provider.resolve(address)
+        backend.routes[link] = resolution.on_event
+        scope.own(resolution, Stage.LISTENERS)
+        try:
+            with anyio.move_on_after(options.connect_timeout):
+                await resolution.signal.wait()
+            scope.check_open()
+            if resolution.event is None:
+                raise _timed_out(options)
+            if resolution.event.change is not LinkChange.RESOLVED:
+                raise resolution.event.error or RdmaError("no route was found")
+        except BaseException:
+            backend.release(link)
+            raise
+        finally:
+            scope.disown(resolution)
+    return link
+
+
+async def until_established(circuit: Circuit) -> None:
+    while not (circuit.established or circuit.ended):
+        await circuit.changed.wait()
+    if circuit.closed:
+        raise circuit.unusable()
+    if not circuit.established:
+        raise circuit.cause or ConnectionResetError(errno.ECONNRESET, circuit.reason)
+
+
+async def connect(circuit: Circuit, private_data: bytes) -> None:
+    link = circuit.link
+    with naming(f"connect to {circuit.remote_address}", circuit.backend):
+        with anyio.move_on_after(circuit.options.connect_timeout):
+            if not circuit.ended and link.connect_blocks:
+                # The link cleans up after a thread that is abandoned.
+                await anyio.to_thread.run_sync(link.connect, private_data, abandon_on_cancel=True)
+            elif not circuit.ended:
+                link.connect(private_data)
+            await until_established(circuit)
+            return
+        raise _timed_out(circuit.options)
+
+
+@final
+class OutgoingConnection(AsyncResource):
+    """A connection that has its route, and is yet to be made.
+
+    :meth:`Fabric.prepare_connect` makes it. Closing it closes the connection.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._used = False
+
+    @property
+    def connection(self) -> Connection:
+        """The connection, on which to register memory and post receives first."""
+        return self._connection
+
+    async def connect(self, private_data: Buffer = b"") -> Connection:
+        """Connect. If that fails or is cancelled, the connection is closed.
+
+        :raises ConnectionRefusedError: if nothing listens there
+        :raises ConnectionRejectedError: if the peer turned the connection down
+        """
+        circuit = self._connection._circuit
+        data = private_bytes("connect", private_data, circuit.device.limits.connect_private_data)
+        if circuit.closed:
+            raise circuit.unusable()
+        if self._used:
+            raise RuntimeError("connect() has been called already")
+        self._used = True
+        try:
+            await checkpoint()
+            await connect(circuit, data)
+        except BaseException:
+            self._connection._abort()
+            raise
+        return self._connection
+
+    async def aclose(self) -> None:
+        await self._connection.aclose()

@@ -1,0 +1,263 @@
+"""The public face of a reliable connection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias, final
+
+import anyio
+from anyio.abc import AsyncResource, SocketAttribute
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from .._model import provider
+from .._model.completions import Message, WorkCompletion
+from .._model.flags import Access, Capability
+from .._model.provider import READ, RECEIVE
+from .._model.regions import MemoryRegion, RemoteMemoryRegion, flat_view
+from .._model.requests import (
+    ReadWorkRequest,
+    SendWorkRequest,
+    WorkRequest,
+    WriteWorkRequest,
+    check_remote,
+)
+from .attributes import RdmaAttribute, local_attributes
+from .circuit import Circuit
+from .domain import Domain
+from .inbox import Inbox
+from .plan import Batch, check_capabilities, check_regions, encode_with_read_sinks, plan
+from .scope import Stage
+from .staging import Staging
+from .work import PendingWork, WorkQueue
+
+if TYPE_CHECKING:
+    from .._model.regions import Buffer
+
+Work: TypeAlias = WorkRequest | Iterable[WorkRequest] | Batch
+
+_ONE_SIDED = frozenset({provider.WRITE, READ, provider.COMPARE_SWAP, provider.FETCH_ADD})
+
+
+@final
+class Connection(AsyncResource, anyio.TypedAttributeProvider):
+    """A reliable connection that adds no bytes of its own, so its peer can be any verbs program.
+
+    Any number of tasks may use it at once. The first request that fails ends it.
+    """
+
+    def __init__(self, circuit: Circuit, *, carries_stream: bool = False) -> None:
+        options = circuit.options
+        self._circuit = circuit
+        self._carries_stream = carries_stream
+        self._sends = WorkQueue(circuit, options.send_depth, receives=False)
+        self._receives = WorkQueue(circuit, options.receive_depth, receives=True)
+        self._staging = Staging(circuit)
+        self._inbox: Inbox | None = None
+        circuit.scope.own(self, Stage.CONNECTIONS)
+        if options.receive_buffers and not carries_stream:
+            try:
+                self._inbox = Inbox(circuit)
+            except BaseException:
+                self._abort()
+                raise
+
+    @property
+    def domain(self) -> Domain:
+        """The protection domain: the one that was passed in, or else this connection's own."""
+        return self._circuit.domain
+
+    @property
+    def peer_private_data(self) -> bytes:
+        """What the peer passed to ``connect`` or ``accept``. InfiniBand and RoCE pad it."""
+        return self._circuit.peer_private_data
+
+    def supports(self, capability: Capability) -> bool:
+        """Say whether the device, and once connected the peer, has ``capability``."""
+        return capability in self._circuit.queue.capabilities
+
+    async def register(self, buffer: Buffer, access: Access = Access.NONE) -> MemoryRegion:
+        """Register a buffer in this connection's domain. See :meth:`Domain.register`."""
+        if self._circuit.closed:
+            raise self._circuit.unusable()
+        return await self._circuit.domain.register(buffer, access)
+
+    def batch(self, requests: WorkRequest | Iterable[WorkRequest]) -> Batch:
+        """Check and encode ``requests`` once, to pass to :meth:`execute` or :meth:`post`."""
+        circuit = self._circuit
+        if circuit.closed or circuit.ended:
+            raise circuit.unusable()
+        return plan(circuit, (requests,) if isinstance(requests, WorkRequest) else requests)
+
+    async def execute(self, work: Work) -> WorkCompletion:
+        """Run a request, any number of them in order, or a batch.
+
+        However this call ends, the device is done with the buffers. A request cannot be recalled,
+        so when cancelled it posts no more and waits for what is in flight. If that outlasts
+        ``close_timeout``, or is a receive, it aborts the connection.
+
+        :raises WorkError: if a request fails, or the connection breaks meanwhile
+        """
+        pending = await self._start(work)
+        circuit = self._circuit
+        try:
+            if pending._done:
+                await checkpoint()
+            while not pending._done:
+                await circuit.pump.wait(pending._signal, circuit)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            await pending._queue.abandon(pending)
+            raise
+        return pending._result()
+
+    async def post(self, work: Work) -> PendingWork:
+        """Post work as :meth:`execute` does, but wait only for room in the queue."""
+        await checkpoint()
+        pending = await self._start(work)
+        circuit = self._circuit
+        try:
+            while pending._posted < len(pending._steps) and not pending._done:
+                await circuit.pump.wait(pending._signal, circuit)
+        except GeneratorExit:
+            raise
+        except BaseException:
+            await pending._queue.abandon(pending)
+            raise
+        return pending
+
+    async def _start(self, work: Work) -> PendingWork:
+        await checkpoint_if_cancelled()
+        circuit = self._circuit
+        batch = work if isinstance(work, Batch) else self.batch(work)
+        if batch._circuit is not circuit:
+            raise ValueError("the batch was made by another connection")
+        if batch._steps is None:
+            await encode_with_read_sinks(batch)
+        if circuit.closed or circuit.ended:
+            raise circuit.unusable()
+        if batch is work:
+            check_regions(circuit, batch._regions)
+            check_capabilities(circuit, batch._opcodes)
+            if batch._running:
+                raise anyio.BusyResourceError("running")
+        elif READ in batch._opcodes:
+            check_regions(circuit, batch._regions)
+
+        if self._carries_stream and not _ONE_SIDED.issuperset(batch._opcodes):
+            raise RuntimeError(
+                "a stream's connection is for READ, WRITE and atomics only; "
+                "SENDs, receives and immediates would corrupt the stream"
+            )
+        if RECEIVE in batch._opcodes:
+            if self._inbox is not None:
+                raise RuntimeError(
+                    "this connection posts its own receives (Options.receive_buffers), "
+                    "so use receive(), or set that option to 0"
+                )
+            return self._receives.start(batch)
+        if not circuit.established:
+            raise RuntimeError("only receives can be posted before the connection is made")
+        return self._sends.start(batch)
+
+    async def send(self, data: Buffer, immediate: int | None = None) -> None:
+        """SEND unregistered data as one message."""
+        view = flat_view(data)
+        async with self._staging.region_for(view) as region:
+            request = SendWorkRequest(region.gather(0, len(view)))
+            await self.execute(request if immediate is None else request.with_immediate(immediate))
+
+    async def write(
+        self, data: Buffer, remote: RemoteMemoryRegion, immediate: int | None = None
+    ) -> None:
+        """WRITE unregistered data to the start of ``remote``."""
+        view = flat_view(data)
+        check_remote(remote, len(view))
+        async with self._staging.region_for(view) as region:
+            requests = [
+                WriteWorkRequest(region.gather(*piece), remote.sub_region(*piece))
+                for piece in self._pieces(len(view))
+            ]
+            if immediate is not None:
+                requests[-1] = requests[-1].with_immediate(immediate)
+            await self.execute(requests)
+
+    async def read_into(self, buffer: Buffer, remote: RemoteMemoryRegion) -> None:
+        """Fill an unregistered buffer by a READ from the start of ``remote``."""
+        view = flat_view(buffer)
+        if view.readonly:
+            raise ValueError("read_into: the buffer is read-only; pass a bytearray, for instance")
+        check_remote(remote, len(view))
+        async with self._staging.region_for(view, incoming=True) as region:
+            await self.execute(
+                ReadWorkRequest(region.scatter(*piece), remote.sub_region(*piece))
+                for piece in self._pieces(len(view))
+            )
+
+    def _pieces(self, length: int) -> list[tuple[int, int]]:
+        """Cut ``length`` into offsets and lengths that the device can move in one request."""
+        size = self._circuit.device.limits.message_size
+        return [(start, min(size, length - start)) for start in range(0, length or 1, size)]
+
+    async def receive(self) -> Message:
+        """Return the next message. Cancelling loses nothing.
+
+        This needs ``Options(receive_buffers=N)``.
+
+        :raises ~anyio.EndOfStream: once the peer has disconnected and all its messages are taken
+        """
+        if self._inbox is None:
+            raise RuntimeError(
+                "a stream's connection cannot receive; use the stream"
+                if self._carries_stream
+                else "receive() needs buffers that were posted before connecting; "
+                "pass Options(receive_buffers=N), or post a ReceiveWorkRequest"
+            )
+        return await self._inbox.receive()
+
+    async def wait_closed(self) -> None:
+        """Wait until the connection has ended, at either side and for any reason."""
+        await checkpoint()
+        while not self._circuit.ended:
+            await self._circuit.changed.wait()
+
+    async def aclose(self) -> None:
+        """Let posted sends finish, for up to ``close_timeout``, and disconnect.
+
+        This also closes the connection's regions, unless its domain is shared.
+        """
+        circuit = self._circuit
+        circuit.closed = True
+        try:
+            if self._inbox is not None:
+                self._inbox.signal.notify()
+            if self._sends.unfinished:
+                with anyio.move_on_after(circuit.options.close_timeout):
+                    for pending in list(self._sends.unfinished):
+                        while not pending._done:
+                            await circuit.pump.wait(pending._signal, circuit)
+            circuit.end()
+            await (circuit.domain.aclose() if circuit.owns_domain else checkpoint())
+        finally:
+            self._abort()
+
+    def _abort(self) -> None:
+        circuit = self._circuit
+        circuit.closed = True
+        circuit.end()
+        if circuit.owns_domain:
+            circuit.domain._abort()
+        circuit.scope.disown(self)
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        circuit = self._circuit
+        return {
+            **local_attributes(circuit.backend.provider.name, circuit.local_address),
+            RdmaAttribute.device: lambda: circuit.device.name,
+            SocketAttribute.remote_address: lambda: tuple(circuit.remote_address),
+            SocketAttribute.remote_port: lambda: circuit.remote_address.port,
+        }
+
+    def __repr__(self) -> str:
+        return f"<Connection {self._circuit}>"

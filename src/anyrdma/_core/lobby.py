@@ -1,0 +1,183 @@
+"""Listening, and holding connection requests until somebody takes them."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from anyio import ClosedResourceError
+from anyio.lowlevel import checkpoint
+
+from .._model.addresses import Address
+from .._model.options import Options
+from .._model.provider import Link, LinkChange, LinkEvent, Listener
+from .addressing import Host, resolve
+from .attributes import Attributes, local_attributes
+from .backend import Backend
+from .connecting import backend_for, naming
+from .domain import Domain
+from .scope import Scope, logger
+
+#: The most peers that may wait, silent or with a request. They have no queue pair yet.
+_CAPACITY = 1024
+#: How often to draw a new port when another address has taken the one that was drawn.
+_PORT_ATTEMPTS = 16
+_NO_SUCH_ADDRESS = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+
+
+class Request(NamedTuple):
+    backend: Backend
+    link: Link
+    private_data: bytes
+
+    def reject(self, private_data: bytes = b"") -> None:
+        try:
+            self.link.reject(private_data)
+        except OSError as error:
+            logger.debug("the peer left before it could be rejected: %s", error)
+        finally:
+            self.backend.release(self.link)
+
+
+async def places_to_listen(
+    scope: Scope, host: Host | None, port: int, domain: Domain | None
+) -> list[tuple[Backend, Address]]:
+    if host is None or host == "":
+        addresses = await resolve("0.0.0.0", port) + await resolve("::", port)
+    else:
+        addresses = await resolve(host, port)
+    places = [(backend_for(scope, address, domain), address) for address in addresses]
+    if scope.provider == "auto" and domain is None:
+        # Local clients reach loopback with soft, since no RDMA device is on that interface.
+        soft = [
+            Address("::1" if address.host == "::" else "127.0.0.1", port)
+            for backend, address in places
+            if address.is_wildcard and backend.provider.name != "soft"
+        ]
+        places += [(scope.backend("soft"), address) for address in soft]
+    await checkpoint()
+    scope.check_open()
+    return places
+
+
+class Lobby:
+    """The listeners of one port, and the peers that wait at them."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        places: list[tuple[Backend, Address]],
+        options: Options,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.closed = False
+        #: Why the lobby closed by itself.
+        self.error: OSError | None = None
+        self._scope = scope
+        self._options = options
+        self._on_change = on_change
+        self._listeners: dict[Listener, Backend] = {}
+        self._silent: dict[object, Callable[[], None]] = {}
+        self._requests: dict[object, Request] = {}
+        for attempts_left in reversed(range(_PORT_ATTEMPTS)):
+            try:
+                self._listen(places)
+                break
+            except BaseException as error:
+                self._stop_listening()
+                taken = isinstance(error, OSError) and error.errno == errno.EADDRINUSE
+                if not (taken and attempts_left and places[0][1].port == 0):
+                    raise
+        listener, backend = next(iter(self._listeners.items()))
+        self.address = listener.local_address
+        self.provider = backend.provider.name
+
+    def _listen(self, places: list[tuple[Backend, Address]]) -> None:
+        port = places[0][1].port
+        for backend, (host, _) in places:
+            address = Address(host, port)
+            try:
+                with naming(f"listen on {address}", backend):
+                    listener = backend.provider.listen(address, _CAPACITY)
+            except OSError as error:
+                # A name may have an IPv6 address on a host that has no IPv6.
+                if self._listeners and error.errno in _NO_SUCH_ADDRESS:
+                    continue
+                raise
+            self._listeners[listener] = backend
+            backend.routes[listener] = partial(self._on_event, backend)
+            port = listener.local_address.port
+
+    @property
+    def attributes(self) -> Attributes:
+        return local_attributes(self.provider, self.address)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
+    def check_open(self) -> None:
+        if self.error is not None:
+            raise self.error
+        if self.closed:
+            raise ClosedResourceError("the listener is closed")
+
+    def take(self) -> Request:
+        """Hand over the oldest request, which the caller must accept, reject or release."""
+        return self._requests.pop(next(iter(self._requests)))
+
+    def _on_event(self, backend: Backend, event: LinkEvent) -> None:
+        link = event.link
+        if link in self._listeners:
+            self.error = event.error or OSError("the listener's device has gone")
+            self.close()
+            return
+
+        if (expire := self._silent.pop(link, None)) is not None:
+            self._scope.timers.cancel(expire)
+        if event.change is LinkChange.ENDED:
+            if event.error is not None:
+                logger.info("a peer of %s failed to connect: %s", self.address, event.error)
+            self._requests.pop(link, None)
+            backend.release(link)
+            return
+
+        backend.routes[link] = partial(self._on_event, backend)
+        if event.change is LinkChange.ARRIVED:
+            if len(self._silent) >= _CAPACITY:
+                next(iter(self._silent.values()))()
+            self._silent[link] = expire = partial(self._drop_silent, backend, link)
+            self._scope.timers.call_later(self._options.handshake_timeout, expire)
+            return
+
+        request = Request(backend, link, event.private_data)  # type: ignore[arg-type]
+        if len(self._requests) >= _CAPACITY:
+            logger.warning("%s turned a peer away: %d are waiting", self.address, _CAPACITY)
+            request.reject()
+        else:
+            self._requests[link] = request
+            self._on_change()
+
+    def _drop_silent(self, backend: Backend, link: Link | Listener) -> None:
+        if not self.closed:
+            logger.info("%s dropped a peer that connected and said nothing", self.address)
+        self._scope.timers.cancel(self._silent.pop(link))
+        backend.release(link)
+
+    def _stop_listening(self) -> None:
+        while self._listeners:
+            listener, backend = self._listeners.popitem()
+            backend.release(listener)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        for drop in list(self._silent.values()):
+            drop()
+        while self._requests:
+            self.take().reject()
+        self._stop_listening()
+        self._on_change()

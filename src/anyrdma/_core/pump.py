@@ -1,0 +1,210 @@
+"""Moves news from a provider's channel to the tasks that wait for it.
+
+In Python, waking a task costs more than the verbs do, so a task that wants a completion fetches
+it itself where it can. At any time a channel is attended by
+
+- a *spinner*, which polls between checkpoints for a short while, or
+- a *leader*, which sleeps on the channel's descriptor, or, failing both,
+- the pump's own task.
+
+Whoever attends dispatches everything that turns up, and all other waiters sleep on their signals.
+
+The pump's task sleeps not on the channel but on a *gate*, an epoll descriptor that watches the
+channel. One system call shuts or opens the gate, so a task can take over without waking the pump.
+
+Arming is one-shot, and covers only completions that come later. So a queue whose event has been
+fetched stays on the poll list until it has been armed and *then* polled, and the list is emptied
+before anybody sleeps. Every queue is armed or on that list, however a waiter leaves.
+"""
+
+from __future__ import annotations
+
+import select
+from collections.abc import Callable
+from os import sched_yield
+from time import perf_counter
+from typing import Protocol
+
+import anyio
+from anyio import ClosedResourceError, notify_closing, wait_readable
+from anyio.lowlevel import checkpoint
+
+from .._model.provider import Channel, LinkEvent, QueuePair
+
+#: After spins that found nothing, at most this many waits go without one.
+_LONGEST_REST = 64
+
+
+class Signal:
+    """Tells any number of tasks that what they wait for may have changed."""
+
+    __slots__ = ("_event", "count", "leading")
+
+    def __init__(self) -> None:
+        self.count = 0
+        #: The descriptor on which a waiter sleeps as the leader.
+        self.leading: int | None = None
+        self._event: anyio.Event | None = None
+
+    def notify(self) -> None:
+        self.count += 1
+        if self._event is not None:
+            self._event.set()
+            self._event = None
+        if self.leading is not None:
+            # This only wakes the waiter, and spares each wait a cancel scope.
+            notify_closing(self.leading)
+            self.leading = None
+
+    async def wait(self) -> None:
+        """Sleep until the next ``notify``, leaving the polling to others."""
+        if self._event is None:
+            self._event = anyio.Event()
+        await self._event.wait()
+
+
+class Reaper(Protocol):
+    """The owner of a queue pair."""
+
+    queue: QueuePair
+
+    def reap(self) -> None:
+        """Poll the queue pair and dispatch its completions."""
+
+
+class Pump:
+    def __init__(
+        self, channel: Channel, spin: float, on_link_event: Callable[[LinkEvent], None]
+    ) -> None:
+        self._fetch = channel.fetch
+        self._descriptor = channel.fileno()
+        self._spin = spin
+        self._on_link_event = on_link_event
+        self._gate = select.epoll()
+        self._gate.register(self._descriptor, select.EPOLLIN)
+        self._reapers: dict[object, Reaper] = {}
+        self._poll_list: dict[Reaper, None] = {}
+        self._spinning = False
+        self._led = False
+        self._waits = 0
+        self._rest = 0
+        self._next_rest = 0
+        self._stopped = False
+
+    def add(self, reaper: Reaper) -> None:
+        self._reapers[reaper.queue] = reaper
+
+    def remove(self, reaper: Reaper) -> None:
+        del self._reapers[reaper.queue]
+        self._poll_list.pop(reaper, None)
+
+    async def run(self) -> None:
+        # Cancelled tasks still wait for their completions, so only stop() ends this.
+        with anyio.CancelScope(shield=True):
+            while not self._stopped:
+                try:
+                    await wait_readable(self._gate)
+                except ClosedResourceError:
+                    return
+                if not self._stopped:
+                    self._collect()
+                    self._settle()
+
+    def stop(self) -> None:
+        self._stopped = True
+        notify_closing(self._gate)
+
+    def close(self) -> None:
+        self._gate.close()
+
+    async def wait(self, signal: Signal, reaper: Reaper) -> None:
+        """Wait for the next ``signal.notify()``, which ``reaper`` should bring. A checkpoint."""
+        if self._spinning:
+            await signal.wait()
+            return
+
+        self._waits += 1
+        seen = signal.count
+        if self._rest:
+            self._rest -= 1
+        elif self._spin:
+            await self._spin_for(signal, reaper)
+            if signal.count != seen:
+                return
+        if not self._led:
+            await self._lead(signal)
+            if signal.count != seen:
+                return
+        await signal.wait()
+
+    async def _spin_for(self, signal: Signal, reaper: Reaper) -> None:
+        seen = signal.count
+        if not self._led:
+            self._gate.modify(self._descriptor, 0)
+        self._spinning = True
+        try:
+            # Not the event loop's clock, which a test may have stopped.
+            deadline = perf_counter() + self._spin
+            while True:
+                await checkpoint()
+                if signal.count != seen:
+                    return
+                self._collect()
+                reaper.reap()
+                for other in tuple(self._poll_list):
+                    if other is not reaper:
+                        other.reap()
+                if perf_counter() > deadline:
+                    self._rest = self._next_rest
+                    self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
+                    return
+                if signal.count != seen:
+                    self._next_rest = 0
+                    return
+                # The peer may need this very core in order to answer.
+                sched_yield()
+        finally:
+            self._spinning = False
+            if not self._stopped:
+                self._settle()
+                if not self._led:
+                    self._gate.modify(self._descriptor, select.EPOLLIN)
+
+    async def _lead(self, signal: Signal) -> None:
+        seen = signal.count
+        waits = self._waits
+        self._gate.modify(self._descriptor, 0)
+        self._led = True
+        try:
+            # Once other tasks wait too, each of their messages would wake this one for nothing.
+            while self._waits == waits:
+                signal.leading = self._descriptor
+                try:
+                    await wait_readable(self._descriptor)
+                except ClosedResourceError:
+                    return
+                finally:
+                    signal.leading = None
+                if signal.count != seen:
+                    return
+                self._collect()
+                self._settle()
+                if signal.count != seen:
+                    return
+        finally:
+            self._led = False
+            if not self._stopped and not self._spinning:
+                self._gate.modify(self._descriptor, select.EPOLLIN)
+
+    def _collect(self) -> None:
+        for news in self._fetch():
+            if type(news) is LinkEvent:
+                self._on_link_event(news)
+            elif (reaper := self._reapers.get(news)) is not None:
+                self._poll_list[reaper] = None
+
+    def _settle(self) -> None:
+        while self._poll_list:
+            reaper, _ = self._poll_list.popitem()
+            reaper.queue.arm()
+            reaper.reap()

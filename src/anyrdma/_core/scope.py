@@ -1,0 +1,137 @@
+"""The owner of a fabric's tasks, providers and resources."""
+
+from __future__ import annotations
+
+import enum
+import logging
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Protocol
+
+import anyio
+from anyio.abc import TaskGroup
+
+from .backend import Backend, load_provider
+from .timers import Timers
+
+logger = logging.getLogger("anyrdma")
+
+
+class Resource(Protocol):
+    async def aclose(self) -> None: ...
+
+    def _abort(self) -> None:
+        """Close at once. Being synchronous, this is the step that no cancellation can skip."""
+
+
+class Stage(enum.Enum):
+    """The order in which a scope closes things."""
+
+    LISTENERS = enum.auto()
+    STREAMS = enum.auto()
+    CONNECTIONS = enum.auto()
+    DOMAINS = enum.auto()
+
+
+class Scope:
+    def __init__(self, tasks: TaskGroup, provider: str, spin: float) -> None:
+        self.provider = provider
+        self.timers = Timers()
+        self.closed = False
+        #: Whether the log has been told why ``auto`` took ``soft``.
+        self.explained_soft = False
+        self._tasks = tasks
+        self._spin = spin
+        self._backends: dict[str, Backend] = {}
+        self._resources: dict[Resource, Stage] = {}
+        tasks.start_soon(self.timers.run, name="anyrdma timers")
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise anyio.ClosedResourceError("the fabric is closed")
+
+    def backend(self, name: str) -> Backend:
+        self.check_open()
+        if name not in self._backends:
+            self._backends[name] = Backend(load_provider(name), self._tasks, self._spin)
+        return self._backends[name]
+
+    def own(self, resource: Resource, stage: Stage) -> None:
+        self._resources[resource] = stage
+
+    def disown(self, resource: Resource) -> None:
+        self._resources.pop(resource, None)
+
+    def run_in_thread(self, function: Callable[[], None], then: Callable[[], None]) -> None:
+        """Run ``function`` in a thread, and afterwards ``then`` in the event loop.
+
+        The scope waits for both, so they happen whatever becomes of the caller.
+        """
+
+        async def run() -> None:
+            with anyio.CancelScope(shield=True):
+                try:
+                    await anyio.to_thread.run_sync(function)
+                finally:
+                    then()
+
+        self._tasks.start_soon(run, name="anyrdma worker")
+
+    def _in_stage(self, stage: Stage) -> list[Resource]:
+        return [resource for resource, its in self._resources.items() if its is stage]
+
+    async def _close_gracefully(self) -> None:
+        self.closed = True
+        for stage in Stage:
+            if resources := self._in_stage(stage):
+                async with anyio.create_task_group() as closers:
+                    for resource in resources:
+                        closers.start_soon(resource.aclose)
+
+    def _abort(self) -> None:
+        self.closed = True
+        try:
+            for stage in Stage:
+                for resource in self._in_stage(stage):
+                    resource._abort()
+        finally:
+            self.timers.stop()
+            for backend in self._backends.values():
+                backend.stop()
+
+
+@contextmanager
+def unwrap_lone_exception() -> Iterator[None]:
+    """Undo the wrapping by a task group whose own tasks are not expected to fail."""
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) != 1:
+            raise
+        error = group.exceptions[0]
+        context = error.__context__
+        try:
+            raise error
+        finally:
+            # Raising here made the group its context.
+            error.__context__ = context
+            del error, context
+
+
+@asynccontextmanager
+async def open_scope(provider: str, spin: float) -> AsyncIterator[Scope]:
+    scope = None
+    try:
+        with unwrap_lone_exception():
+            async with anyio.create_task_group() as tasks:
+                scope = Scope(tasks, provider, spin)
+                try:
+                    yield scope
+                    await scope._close_gracefully()
+                finally:
+                    scope._abort()
+    finally:
+        # Only now has the event loop let go of the descriptors.
+        if scope is not None:
+            for backend in scope._backends.values():
+                backend.close()

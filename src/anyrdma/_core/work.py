@@ -1,0 +1,217 @@
+"""Work in flight: the table that keeps its memory alive, and the count of queue slots."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import final
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from .._model.completions import WorkCompletion, WorkStatus
+from .._model.errors import RdmaError, WorkError
+from .._model.provider import Completion
+from .circuit import Circuit
+from .plan import Batch
+from .pump import Signal
+
+
+@final
+class PendingWork:
+    """Work that has been posted. :meth:`Connection.post` makes it.
+
+    Its buffers belong to the device until it is done, even if this object is dropped.
+    """
+
+    __slots__ = (
+        "_batch",
+        "_completed",
+        "_done",
+        "_error",
+        "_last",
+        "_length",
+        "_posted",
+        "_queue",
+        "_signal",
+        "_steps",
+    )
+
+    def __init__(self, queue: WorkQueue, batch: Batch) -> None:
+        assert batch._steps is not None
+        self._queue = queue
+        self._batch = batch
+        self._steps = batch._steps
+        self._posted = 0
+        self._completed = 0
+        self._length = 0 if queue.receives else batch._length
+        self._last: Completion | None = None
+        self._done = False
+        self._error: Exception | None = None
+        self._signal = Signal()
+
+    @property
+    def done(self) -> bool:
+        """Whether the work has completed or failed, so that :meth:`wait` will not block."""
+        return self._done
+
+    async def wait(self) -> WorkCompletion:
+        """Wait for the work to complete. Cancelling loses nothing, and leaves it in flight.
+
+        :raises WorkError: if it failed, or was flushed because the connection broke
+        """
+        if self._done:
+            await checkpoint()
+        circuit = self._queue.circuit
+        while not self._done:
+            await circuit.pump.wait(self._signal, circuit)
+        return self._result()
+
+    def _result(self) -> WorkCompletion:
+        if self._error is not None:
+            raise self._error
+        if self._last is None:
+            return WorkCompletion(self._length)
+        return WorkCompletion(self._length, self._last[3], self._last[4])
+
+    def _on_step(self, completion: Completion) -> None:
+        queue = self._queue
+        queue.free += self._steps[self._completed][1]
+        self._completed += 1
+        if queue.receives:
+            self._length += completion[2]
+            self._last = completion
+        if self._completed == len(self._steps):
+            queue.finish(self)
+        if queue.backlog:
+            queue.advance()
+
+    def __repr__(self) -> str:
+        state = "in flight" if not self._done else "failed" if self._error else "done"
+        return f"<PendingWork of {len(self._batch)} requests, {state}>"
+
+
+class WorkQueue:
+    """The send queue or the receive queue of a circuit."""
+
+    def __init__(self, circuit: Circuit, depth: int, *, receives: bool) -> None:
+        self.circuit = circuit
+        self.receives = receives
+        self.free = depth
+        #: All unfinished work. Through it, each buffer is held until the device is done.
+        self.unfinished: dict[PendingWork, None] = {}
+        #: Work with steps still to post. It takes turns, a step at a time.
+        self.backlog: deque[PendingWork] = deque()
+        circuit.on_end.append(self._fail_all)
+
+    def start(self, batch: Batch) -> PendingWork:
+        work = PendingWork(self, batch)
+        batch._running = True
+        for region in batch._regions:
+            region._users += 1
+        self.unfinished[work] = None
+        if work._steps:
+            self.backlog.append(work)
+            self.advance()
+        else:
+            self.finish(work)
+        return work
+
+    def advance(self) -> None:
+        """Post what there is room for."""
+        circuit, backlog = self.circuit, self.backlog
+        while backlog:
+            work = backlog[0]
+            wr_id, count, payload = work._steps[work._posted]
+            if count > self.free:
+                return
+            self.free -= count
+            work._posted += 1
+            if work._posted < len(work._steps):
+                backlog.rotate(-1)
+            else:
+                backlog.popleft()
+                work._signal.notify()
+            circuit.expected[wr_id] = work._on_step
+            try:
+                if self.receives:
+                    circuit.queue.post_receive(wr_id, payload[1])
+                elif count == 1:
+                    circuit.queue.post(wr_id, payload, True)
+                else:
+                    circuit.queue.post_chain(payload)
+            except OSError as error:
+                # Part of it may have been queued, so nothing more may follow.
+                backlog.clear()
+                circuit.lose(error)
+
+    def finish(self, work: PendingWork, error: Exception | None = None) -> None:
+        del self.unfinished[work]
+        batch = work._batch
+        batch._running = False
+        for region in batch._regions:
+            region._users -= 1
+        work._error = error
+        work._done = True
+        work._signal.notify()
+
+    async def abandon(self, work: PendingWork) -> None:
+        """Post no more of ``work``, and return only when the device is done with it."""
+        if not work._done and work._posted < len(work._steps):
+            self.backlog.remove(work)
+            work._steps = work._steps[: work._posted]
+            if work._completed == work._posted:
+                self.finish(work)
+            self.advance()
+
+        circuit = self.circuit
+        if self.receives:
+            # Even a receive that has just completed has taken a message that nobody will see.
+            if work._posted:
+                circuit.end(
+                    RdmaError(
+                        "a posted receive was cancelled, and cannot be recalled; to wait with "
+                        "a timeout, use post() and cancel PendingWork.wait()"
+                    )
+                )
+            return
+        try:
+            with anyio.move_on_after(circuit.options.close_timeout, shield=True):
+                while not work._done:
+                    await circuit.pump.wait(work._signal, circuit)
+        finally:
+            # asyncio's Task.cancel() goes through the shield, and ends up here too.
+            if not work._done:
+                circuit.end(
+                    RdmaError(
+                        "work was cancelled and did not finish in time (see "
+                        "Options.close_timeout), so the connection was aborted to free its buffers"
+                    )
+                )
+
+    def _fail_all(self) -> None:
+        self.backlog.clear()
+        for work in list(self.unfinished):
+            self.finish(work, self._error_for(work))
+
+    def _error_for(self, work: PendingWork) -> Exception:
+        circuit, batch = self.circuit, work._batch
+        cause = circuit.cause
+        if isinstance(cause, WorkError) and circuit.failed_id is not None:
+            position = circuit.failed_id - batch._first_id
+            if 0 <= position < batch._count:
+                request = batch._requests[position]
+                which = f" (number {position} of {batch._count})" if batch._count > 1 else ""
+                return WorkError(f"{request!r}{which} failed with {cause}", cause.status, request)
+        if circuit.closed:
+            return circuit.unusable()
+
+        finished = work._steps[work._completed - 1][0] + 1 if work._completed else batch._first_id
+        request = batch._requests[finished - batch._first_id]
+        error = WorkError(
+            f"{request!r} was flushed (WR_FLUSH_ERR), because the connection with "
+            f"{circuit.remote_address} ended: {circuit.reason}",
+            WorkStatus.WR_FLUSH_ERR,
+            request,
+        )
+        error.__cause__ = cause
+        return error
