@@ -1,0 +1,132 @@
+"""Runs the stream protocol on a circuit. Everything here happens without waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .._core.backend import Backend
+from .._core.circuit import Circuit
+from .._core.connection import Connection
+from .._core.domain import Domain
+from .._core.pump import Signal
+from .._core.scope import Scope, logger
+from .._core.slots import ReceiveSlots
+from .._model.options import Options
+from .._model.provider import Completion, Link
+from .outbox import Outbox
+from .protocol import HEADER_SIZE, Greeting, ProtocolError, StreamProtocol
+
+#: With its headers, a message of this size still fits in one iWARP frame.
+_LARGEST_SLOT = 65536 - 64
+_LEAST_SLOTS = 8
+_MOST_SLOTS = 1024
+_LEAST_SEND_DEPTH = 64
+_PAGE = 4096
+
+
+def _cut(budget: int) -> tuple[int, int]:
+    """Return the number and size of the buffers that ``budget`` bytes, in whole pages, make."""
+    budget -= budget % _PAGE
+    count = min(max(budget // 65536, _LEAST_SLOTS), _MOST_SLOTS)
+    return count, min(budget // count, _LARGEST_SLOT)
+
+
+class Pipe:
+    """A stream's buffers, credit and keepalive. Its receives are posted from the start."""
+
+    protocol: StreamProtocol
+
+    def __init__(
+        self, scope: Scope, backend: Backend, link: Link, options: Options, domain: Domain | None
+    ) -> None:
+        slots, slot_size = _cut(options.stream_buffer_size)
+        send_depth = max(_LEAST_SEND_DEPTH, 2 * slots)
+        depths = (options.send_depth + send_depth + 1, slots)
+        self.circuit = circuit = Circuit(scope, backend, link, options, domain, depths)
+        self.connection = Connection(circuit, carries_stream=True)
+        self.readable = Signal()
+        self.writable = Signal()
+        self.started = False
+        self._on_hello: Callable[[], None] | None = None
+        circuit.on_end.append(self._on_end)
+        try:
+            # A device that takes whole messages inline needs no send buffers.
+            send_buffers = 0
+            if circuit.queue.max_inline < slot_size:
+                slots, slot_size = _cut(options.stream_buffer_size // 2)
+                send_buffers = slots
+            self.greeting = Greeting(slots, slot_size, options.stream_window)
+            self._outbox = Outbox(circuit, send_depth, send_buffers, slot_size, self._on_room)
+            self._largest = self._outbox.largest - HEADER_SIZE
+            self._slots = ReceiveSlots(circuit, slots, slot_size, self._on_message)
+        except BaseException:
+            self.connection._abort()
+            raise
+
+    def start(self, peer: Greeting, on_hello: Callable[[], None] | None = None) -> None:
+        """Begin the protocol. The accepting side passes what to call when the peer says hello."""
+        self.protocol = StreamProtocol(self.greeting, peer, connecting=on_hello is None)
+        self.started = True
+        self._on_hello = on_hello
+        if on_hello is None:
+            self._keep_alive()
+            self.flush()
+
+    def sendable(self) -> int:
+        """Return how many bytes ``send`` would take now."""
+        if not self._outbox.has_room:
+            return 0
+        most = self.protocol.sendable()
+        return most if most < self._largest else self._largest
+
+    def send(self, payload: bytes | memoryview) -> None:
+        self._outbox.send(self.protocol.data_header(len(payload)), payload)
+
+    def flush(self) -> None:
+        """Send the control messages that are due."""
+        protocol, outbox = self.protocol, self._outbox
+        while protocol.wants_control() and outbox.has_room and not self.circuit.ended:
+            outbox.send(protocol.control_message())
+
+    def _on_room(self) -> None:
+        self.flush()
+        self.writable.notify()
+
+    def _on_message(self, completion: Completion) -> None:
+        wr_id, _, length, immediate, _ = completion
+        try:
+            if not self.started or immediate is not None:
+                raise ProtocolError("the peer sent something that is no stream message")
+            protocol = self.protocol
+            protocol.receive(self._slots.view(wr_id, length))
+        except ProtocolError as error:
+            logger.warning("aborted the stream with %s: %s", self.circuit.remote_address, error)
+            self.circuit.end(error)
+            return
+        self._slots.post(wr_id)
+        self.flush()
+        if protocol.buffered or protocol.eof_received:
+            self.readable.notify()
+        self.writable.notify()
+        if self._on_hello is not None and not self.circuit.ended:
+            on_hello, self._on_hello = self._on_hello, None
+            # The first message may overtake the connection manager's event.
+            self.circuit.establish()
+            self._keep_alive()
+            on_hello()
+
+    def _keep_alive(self) -> None:
+        circuit = self.circuit
+        interval = circuit.options.keepalive
+        if interval is not None and not circuit.ended and not circuit.link.keep_alive(interval):
+            circuit.scope.timers.call_later(interval, self._probe)
+
+    def _probe(self) -> None:
+        assert self.circuit.options.keepalive is not None
+        self.circuit.scope.timers.call_later(self.circuit.options.keepalive, self._probe)
+        self._outbox.probe()
+
+    def _on_end(self) -> None:
+        self.circuit.scope.timers.cancel(self._probe)
+        self.readable.notify()
+        self.writable.notify()

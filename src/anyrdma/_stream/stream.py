@@ -1,0 +1,153 @@
+"""The byte stream."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from operator import index
+from typing import TYPE_CHECKING, Any, final
+
+import anyio
+from anyio import BrokenResourceError, ClosedResourceError, EndOfStream, ResourceGuard
+from anyio.abc import ByteStream
+from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+
+from .._core.attributes import RdmaAttribute
+from .._core.scope import Stage
+from .._model.regions import flat_view
+from .pipe import Pipe
+
+if TYPE_CHECKING:
+    from .._model.regions import Buffer
+
+
+@final
+class RdmaStream(ByteStream):
+    """A byte stream over RDMA that behaves as a socket does.
+
+    One task may send while another receives. What was sent before a graceful close arrives, and
+    then :exc:`~anyio.EndOfStream`. A lost or aborted peer is :exc:`~anyio.BrokenResourceError`.
+    """
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._protocol = pipe.protocol
+        self._circuit = pipe.circuit
+        self._closed = False
+        self._receive_guard = ResourceGuard("reading from")
+        self._send_guard = ResourceGuard("writing to")
+        pipe.circuit.scope.own(self, Stage.STREAMS)
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        """Return from 1 to ``max_bytes`` bytes. Cancelling loses nothing."""
+        if index(max_bytes) < 1:
+            raise ValueError("max_bytes must be a positive integer")
+        protocol, circuit = self._protocol, self._circuit
+        with self._receive_guard:
+            if protocol.buffered or protocol.eof_received or circuit.ended or self._closed:
+                await checkpoint()
+            while not (protocol.buffered or protocol.eof_received or circuit.ended or self._closed):
+                await circuit.pump.wait(self._pipe.readable, circuit)
+            if self._closed or circuit.closed:
+                raise ClosedResourceError("the stream is closed")
+            if protocol.buffered:
+                data = protocol.read(max_bytes)
+                self._pipe.flush()
+                return data
+            raise EndOfStream if protocol.eof_received else circuit.unusable()
+
+    async def send(self, item: Buffer) -> None:
+        """Send any contiguous buffer, and return once its bytes are posted.
+
+        If this is cancelled, some or all of them may have been sent.
+        """
+        pipe, circuit = self._pipe, self._circuit
+        data = item if type(item) is bytes else flat_view(item)
+        with self._send_guard:
+            await checkpoint_if_cancelled()
+            self._check_writable()
+            if len(data) <= pipe.sendable():
+                if data:
+                    pipe.send(data)
+                # Yielding last lets the peer work on the message meanwhile.
+                await checkpoint()
+                return
+
+            await checkpoint()
+            rest = memoryview(data)
+            while rest:
+                self._check_writable()
+                if size := pipe.sendable():
+                    pipe.send(rest[:size])
+                    rest = rest[size:]
+                else:
+                    await circuit.pump.wait(pipe.writable, circuit)
+
+    async def wait_send_might_not_block(self) -> None:
+        """Wait until :meth:`send` could take at least one byte at once."""
+        with self._send_guard:
+            await checkpoint()
+            self._check_writable()
+            while not self._pipe.sendable():
+                await self._circuit.pump.wait(self._pipe.writable, self._circuit)
+                self._check_writable()
+
+    async def send_eof(self) -> None:
+        """Tell the peer that no more will be sent. The other direction stays open."""
+        with self._send_guard:
+            await checkpoint()
+            if self._closed or not (self._protocol.eof_sent or self._protocol.peer_closed):
+                self._check_writable()
+            self._protocol.send_eof()
+            self._pipe.flush()
+
+    def _check_writable(self) -> None:
+        protocol, circuit = self._protocol, self._circuit
+        if self._closed or circuit.closed:
+            raise ClosedResourceError("the stream is closed")
+        if protocol.eof_sent:
+            raise ClosedResourceError("send_eof() has been called")
+        if protocol.peer_closed:
+            raise BrokenResourceError(
+                f"the peer at {circuit.remote_address} has closed the stream"
+            ) from BrokenPipeError()
+        if circuit.ended:
+            raise circuit.unusable()
+
+    async def aclose(self) -> None:
+        """Discard input, and wait up to ``close_timeout`` for the peer to get all that was sent.
+
+        If that expires or is cancelled, the stream is aborted. Either way it ends up closed.
+        """
+        pipe, protocol, circuit = self._pipe, self._protocol, self._circuit
+        try:
+            self._shut()
+            with anyio.move_on_after(circuit.options.close_timeout):
+                # A close that is cancelled from the start must not look graceful to the peer.
+                await checkpoint_if_cancelled()
+                protocol.close()
+                protocol.discard_input()
+                pipe.flush()
+                while not (protocol.finished or circuit.ended):
+                    await circuit.pump.wait(pipe.writable, circuit)
+                await pipe.connection.aclose()
+        finally:
+            self._abort()
+
+    def _shut(self) -> None:
+        self._closed = True
+        self._pipe.readable.notify()
+        self._pipe.writable.notify()
+
+    def _abort(self) -> None:
+        self._shut()
+        self._pipe.connection._abort()
+        self._protocol.discard_input()
+        self._circuit.scope.disown(self)
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        connection = self._pipe.connection
+        return {**connection.extra_attributes, RdmaAttribute.connection: lambda: connection}
+
+    def __repr__(self) -> str:
+        return f"<RdmaStream {self._circuit}>"
