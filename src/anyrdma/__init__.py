@@ -1,1 +1,67 @@
 """RDMA for Python with structured concurrency."""
+
+from ._core.accepting import Acceptor, IncomingConnection
+from ._core.attributes import RdmaAttribute
+from ._core.connecting import OutgoingConnection
+from ._core.connection import Connection
+from ._core.domain import Domain
+from ._core.plan import Batch
+from ._core.work import PendingWork
+from ._fabric import Fabric, connect, listen, open_fabric
+from ._model.completions import Message, WorkCompletion, WorkStatus
+from ._model.errors import ConnectionRejectedError, RdmaError, UnsupportedError, WorkError
+from ._model.flags import Access, Capability
+from ._model.options import Options
+from ._model.regions import GatherElement, MemoryRegion, RemoteMemoryRegion, ScatterElement
+from ._model.requests import (
+    ReadWorkRequest,
+    ReceiveWorkRequest,
+    SendWorkRequest,
+    WorkRequest,
+    WriteWorkRequest,
+)
+from ._stream.listener import RdmaListener
+from ._stream.stream import RdmaStream
+
+__all__ = [
+    "Acceptor",
+    "Access",
+    "Batch",
+    "Capability",
+    "Connection",
+    "ConnectionRejectedError",
+    "Domain",
+    "Fabric",
+    "GatherElement",
+    "IncomingConnection",
+    "MemoryRegion",
+    "Message",
+    "Options",
+    "OutgoingConnection",
+    "PendingWork",
+    "RdmaAttribute",
+    "RdmaError",
+    "RdmaListener",
+    "RdmaStream",
+    "ReadWorkRequest",
+    "ReceiveWorkRequest",
+    "RemoteMemoryRegion",
+    "ScatterElement",
+    "SendWorkRequest",
+    "UnsupportedError",
+    "WorkCompletion",
+    "WorkError",
+    "WorkRequest",
+    "WorkStatus",
+    "WriteWorkRequest",
+    "connect",
+    "listen",
+    "open_fabric",
+]
+
+# Tracebacks and pickles should name the public module, which stays put when files move.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name
+
+from . import testing as testing  # noqa: E402  (it is written on the names above)

@@ -1,0 +1,191 @@
+"""The facade: the scope that everything is made in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar, final
+
+from anyio import ConnectionFailed
+from anyio.abc import ByteStreamConnectable
+from anyio.lowlevel import checkpoint
+
+from ._core.accepting import Acceptor, check_settings
+from ._core.addressing import Host, find_device, provider_setting, resolve
+from ._core.circuit import Circuit
+from ._core.connecting import OutgoingConnection, backend_for, find_route
+from ._core.connection import Connection
+from ._core.domain import Domain
+from ._core.lobby import places_to_listen
+from ._core.scope import Scope, open_scope
+from ._model.addresses import Address
+from ._model.errors import ConnectionRejectedError
+from ._model.options import Options
+from ._stream.connecting import connect_stream
+from ._stream.listener import RdmaListener
+from ._stream.stream import RdmaStream
+
+_T = TypeVar("_T")
+
+#: Long enough for a peer in Python to wake up and answer.
+_DEFAULT_SPIN = 500e-6
+
+
+@final
+class Fabric:
+    """Owns the tasks, devices and resources of RDMA. :func:`open_fabric` makes it.
+
+    What it hands out can be used from any task, can be closed early, and is closed with it.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    async def listen(
+        self,
+        host: Host | None,
+        port: int,
+        options: Options | None = None,
+        domain: Domain | None = None,
+    ) -> RdmaListener:
+        """Listen for streams. A ``host`` of ``None`` means every address, and port 0 any port."""
+        options = check_settings(self._scope, options, domain)
+        places = await places_to_listen(self._scope, host, port, domain)
+        return RdmaListener(self._scope, places, options, domain)
+
+    async def connect(
+        self, host: Host, port: int, options: Options | None = None, domain: Domain | None = None
+    ) -> RdmaStream:
+        """Connect a stream, trying each address of ``host`` in turn.
+
+        :raises ConnectionRefusedError: if nothing listens there
+        """
+        settings = check_settings(self._scope, options, domain)
+        return await _first_that_works(
+            await resolve(host, port),
+            lambda address: connect_stream(self._scope, address, settings, domain),
+        )
+
+    def connectable(
+        self, host: Host, port: int, options: Options | None = None, domain: Domain | None = None
+    ) -> ByteStreamConnectable:
+        """Return an object whose ``connect()`` makes a new stream, for pools and channels."""
+        check_settings(self._scope, options, domain)
+        return _Connectable(lambda: self.connect(host, port, options, domain))
+
+    async def prepare_connect(
+        self, host: Host, port: int, options: Options | None = None, domain: Domain | None = None
+    ) -> OutgoingConnection:
+        """Prepare a connection to the first address of ``host`` that has a route, IPv4 first."""
+        scope = self._scope
+        settings = check_settings(scope, options, domain)
+
+        async def prepare(address: Address) -> OutgoingConnection:
+            backend = backend_for(scope, address, domain)
+            link = await find_route(scope, backend, address, settings)
+            return OutgoingConnection(Connection(Circuit(scope, backend, link, settings, domain)))
+
+        return await _first_that_works(await resolve(host, port), prepare)
+
+    async def create_acceptor(
+        self,
+        host: Host | None,
+        port: int,
+        options: Options | None = None,
+        domain: Domain | None = None,
+    ) -> Acceptor:
+        """Listen for connections. ``host`` and ``port`` are as for :meth:`listen`."""
+        options = check_settings(self._scope, options, domain)
+        places = await places_to_listen(self._scope, host, port, domain)
+        return Acceptor(self._scope, places, options, domain)
+
+    async def open_domain(self, device: str | None = None, address: Host | None = None) -> Domain:
+        """Open a protection domain that connections can share.
+
+        :param device: the name of its device. By default, the first that is usable.
+        :param address: instead, an address that is on the device, or is routed through it
+        """
+        await checkpoint()
+        return Domain(self._scope, *await find_device(self._scope, device, address))
+
+    def __repr__(self) -> str:
+        return f"<Fabric ({'closed' if self._scope.closed else self._scope.provider})>"
+
+
+class _Connectable(ByteStreamConnectable):
+    def __init__(self, connect: Callable[[], Awaitable[RdmaStream]]) -> None:
+        self._connect = connect
+
+    async def connect(self) -> RdmaStream:
+        try:
+            return await self._connect()
+        except OSError as error:
+            raise ConnectionFailed(str(error)) from error
+
+
+async def _first_that_works(
+    addresses: list[Address], attempt: Callable[[Address], Awaitable[_T]]
+) -> _T:
+    failures: list[OSError] = []
+    for address in addresses:
+        try:
+            return await attempt(address)
+        except ConnectionRejectedError:
+            raise
+        except OSError as error:
+            failures.append(error)
+    for other in failures[1:]:
+        failures[0].add_note(f"Also: {other}")
+    raise failures[0]
+
+
+@asynccontextmanager
+async def open_fabric(
+    provider: str | None = None, spin: float | None = None
+) -> AsyncIterator[Fabric]:
+    """Open a fabric, for the length of an ``async with`` block.
+
+    If the block ends normally, what is still open is closed gracefully; otherwise it is aborted.
+    An exception from the block comes out as itself.
+
+    :param provider: ``"verbs"``, ``"soft"`` or ``"auto"``. The default is the environment variable
+        ``ANYRDMA_PROVIDER``, or else ``"auto"``.
+    :param spin: the longest that a task polls before it sleeps, in seconds. 0 turns polling off.
+    """
+    if spin is None:
+        spin = _DEFAULT_SPIN
+    elif not isinstance(spin, int | float):
+        raise TypeError(f"spin must be a number of seconds, not {spin!r}")
+    elif not 0 <= spin < math.inf:
+        raise ValueError(f"spin must be zero or a finite, positive number of seconds, not {spin}")
+    async with open_scope(provider_setting(provider), spin) as scope:
+        yield Fabric(scope)
+
+
+@asynccontextmanager
+async def listen(
+    host: Host | None,
+    port: int,
+    *,
+    provider: str | None = None,
+    spin: float | None = None,
+    options: Options | None = None,
+) -> AsyncIterator[RdmaListener]:
+    """Listen for streams, in a fabric of their own. See :meth:`Fabric.listen`."""
+    async with open_fabric(provider, spin) as fabric:
+        yield await fabric.listen(host, port, options)
+
+
+@asynccontextmanager
+async def connect(
+    host: Host,
+    port: int,
+    *,
+    provider: str | None = None,
+    spin: float | None = None,
+    options: Options | None = None,
+) -> AsyncIterator[RdmaStream]:
+    """Connect a stream, in a fabric of its own. See :meth:`Fabric.connect`."""
+    async with open_fabric(provider, spin) as fabric:
+        yield await fabric.connect(host, port, options)
