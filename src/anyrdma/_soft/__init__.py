@@ -1,0 +1,1 @@
+"""The ``soft`` provider: iWARP in user space, over ordinary TCP."""

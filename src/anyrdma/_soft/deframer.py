@@ -1,0 +1,192 @@
+"""Splits the incoming bytes into FPDUs, and hands them on. No I/O."""
+
+from typing import Final
+
+from . import wire
+from .handshake import Terms
+from .outbox import checksum
+from .requester import Requester
+from .responder import Responder
+from .wire import (
+    KIND_MASK,
+    LAST,
+    READ_RESPONSE,
+    SEND,
+    SEND_IMMEDIATE,
+    TAGGED,
+    TAGGED_HEADER,
+    U32,
+    UNTAGGED_HEADER,
+    WRITE,
+    Cause,
+    Terminated,
+    Violation,
+)
+
+#: An FPDU up to this size is collected whole; a longer one is placed as it arrives.
+_COLLECT_LIMIT: Final = 4096
+
+#: The queue and the size of the body of each message that carries no payload.
+_CONTROL: Final = {
+    wire.READ_REQUEST: (wire.REQUEST_QUEUE, wire.READ_BODY.size),
+    wire.IMMEDIATE: (wire.SEND_QUEUE, wire.IMMEDIATE_BODY.size),
+    wire.ATOMIC_REQUEST: (wire.REQUEST_QUEUE, wire.ATOMIC_BODY.size),
+    wire.ATOMIC_RESPONSE: (wire.RESPONSE_QUEUE, wire.ATOMIC_RESPONSE_BODY.size),
+    wire.ACKNOWLEDGE: (wire.RESPONSE_QUEUE, wire.ACKNOWLEDGE_BODY.size),
+}
+_STANDARD_PAYLOADS: Final = frozenset({WRITE, READ_RESPONSE, SEND, wire.SEND_SOLICITED})
+
+
+class Deframer:
+    def __init__(self, requester: Requester, responder: Responder) -> None:
+        self._requester = requester
+        self._responder = responder
+        self._crc = False
+        self._extended = False
+        self._payloads = _STANDARD_PAYLOADS
+        self._response_number = 1
+        #: Whether the header of an FPDU has arrived.
+        self.heard = False
+
+        #: The start of an FPDU that is being collected.
+        self._start = b""
+        #: The payload still to come of an FPDU that is being placed, and then its trailer.
+        self.missing = 0
+        self._trailer = 0
+        #: That FPDU's kind, STag or sequence number, LAST bit and immediate.
+        self._open: tuple[int, int, int, int | None] = (0, 0, 0, None)
+        self._offset = 0
+
+    def start(self, terms: Terms) -> None:
+        self._crc = terms.crc
+        self._extended = terms.extended
+        if terms.extended:
+            self._payloads = _STANDARD_PAYLOADS | {SEND_IMMEDIATE}
+
+    @property
+    def between_frames(self) -> bool:
+        return not (self._start or self.missing or self._trailer)
+
+    def window(self) -> memoryview | None:
+        """Return where the next bytes belong, if they can be read straight into place.
+
+        Keys are checked anew on each call, so the view must not be kept.
+        """
+        kind, key, _, _ = self._open
+        if kind == WRITE:
+            return self._responder.write_window(key, self._offset, self.missing)
+        if kind == READ_RESPONSE:
+            return self._requester.response_window(self.missing)
+        return self._responder.send_window(self.missing)
+
+    def advance(self, count: int, data: memoryview | None = None) -> None:
+        """Take more of the open payload. Without ``data``, it has been put in the window."""
+        kind, key, last, immediate = self._open
+        offset = self._offset
+        self._offset += count
+        self.missing -= count
+        if self.missing:
+            last = 0
+        if kind == WRITE:
+            self._responder.on_write(key, offset, count, data, last)
+        elif kind == READ_RESPONSE:
+            self._requester.on_read_response(key, offset, count, data, last)
+        else:
+            self._responder.on_send(key, offset, count, data, last, immediate)
+
+    def feed(self, data: memoryview) -> None:
+        """Take bytes from the wire, keeping no view of them."""
+        at = 0
+        if self._trailer:
+            if self.missing:
+                at = min(self.missing, len(data))
+                self.advance(at, data[:at])
+            skipped = min(self._trailer, len(data) - at)
+            self._trailer -= skipped
+            at += skipped
+        elif self._start:
+            data = memoryview(self._start + data)
+            self._start = b""
+        size = len(data)
+
+        # No FPDU is shorter than 20 bytes, which hold either header.
+        while size - at >= 20:
+            self.heard = True
+            immediate = None
+            length, control, word, queue, key, offset = UNTAGGED_HEADER.unpack_from(data, at)
+            kind = control & KIND_MASK
+            if control & TAGGED:
+                _, _, key, offset = TAGGED_HEADER.unpack_from(data, at)
+                body, queue = at + 16, wire.SEND_QUEUE
+            else:
+                body = at + 20
+                if kind == SEND_IMMEDIATE:
+                    immediate = word
+            end = at + 2 + length
+            following = at + ((length + 9) & ~3)
+            has_payload = kind in self._payloads
+            if end < body:
+                raise Violation(Cause.MALFORMED_MESSAGE)
+            if not has_payload:
+                self._check_control(kind, control, queue, offset, end - body)
+            elif queue != wire.SEND_QUEUE:
+                raise Violation(Cause.INVALID_QUEUE)
+
+            if following > size:
+                # With a CRC, nothing may be placed before it has been checked.
+                if self._crc or not has_payload or length <= _COLLECT_LIMIT:
+                    break
+                self._open = kind, key, control & LAST, immediate
+                self._offset = offset
+                self.missing = end - body
+                self._trailer = following - max(end, size)
+                piece = data[body:end]
+                self.advance(len(piece), piece)
+                return
+            if self._crc:
+                covered = following - 4
+                if checksum(bytes(data[at:covered])) != data[covered:following]:
+                    raise Violation(Cause.WRONG_CRC)
+
+            at = following
+            piece, last = data[body:end], control & LAST
+            if kind == WRITE:
+                self._responder.on_write(key, offset, end - body, piece, last)
+            elif kind == READ_RESPONSE:
+                self._requester.on_read_response(key, offset, end - body, piece, last)
+            elif has_payload:
+                self._responder.on_send(key, offset, end - body, piece, last, immediate)
+            else:
+                self._on_control(kind, key, piece)
+        if at < size:
+            self._start = bytes(data[at:])
+
+    def _check_control(self, kind: int, control: int, queue: int, offset: int, size: int) -> None:
+        if kind == wire.TERMINATE:
+            if size < wire.TERMINATE_BODY.size:
+                raise Violation(Cause.MALFORMED_MESSAGE)
+        elif kind != wire.READ_REQUEST and not (self._extended and kind in _CONTROL):
+            raise Violation(Cause.UNEXPECTED_OPCODE)
+        elif (queue, size) != _CONTROL[kind] or offset or not control & LAST:
+            raise Violation(Cause.MALFORMED_MESSAGE)
+
+    def _on_control(self, kind: int, number: int, body: memoryview) -> None:
+        if kind == wire.READ_REQUEST:
+            self._responder.on_read_request(number, body)
+        elif kind == wire.IMMEDIATE:
+            immediate, written = wire.IMMEDIATE_BODY.unpack(body)
+            self._responder.on_send(number, 0, 0, None, LAST, immediate, written)
+        elif kind == wire.ATOMIC_REQUEST:
+            self._responder.on_atomic_request(number, body)
+        elif kind == wire.TERMINATE:
+            if self._extended and len(body) == wire.EXTENDED_TERMINATE_BODY.size:
+                self._requester.settle(wire.EXTENDED_TERMINATE_BODY.unpack(body)[2])
+            raise Terminated(wire.TERMINATE_BODY.unpack_from(body)[0])
+        else:
+            if number != self._response_number:
+                raise Violation(Cause.WRONG_SEQUENCE_NUMBER)
+            self._response_number = (number + 1) & U32
+            if kind == wire.ACKNOWLEDGE:
+                self._requester.on_acknowledge(*wire.ACKNOWLEDGE_BODY.unpack(body))
+            else:
+                self._requester.on_atomic_response(*wire.ATOMIC_RESPONSE_BODY.unpack(body))

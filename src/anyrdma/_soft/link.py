@@ -1,0 +1,253 @@
+"""One TCP connection, from the first SYN through the MPA handshake to its end."""
+
+import errno
+import math
+import os
+import socket
+from select import EPOLLIN, EPOLLOUT
+from typing import Any, Final, Self
+
+from .._model.addresses import Address
+from .._model.errors import RdmaError
+from .._model.provider import LinkChange, LinkEvent, Listener, ProtectionDomain, QueueShape
+from . import handshake
+from .channel import system_error
+from .device import LIMITS, SoftDevice
+from .handshake import Frame, FrameReader, Terms
+from .memory import SoftDomain
+from .queue_pair import SoftQueuePair
+
+_KEEPALIVE_PROBES: Final = 2
+_MAX_KEEPALIVE: Final = 32767
+
+
+def socket_address(address: Address) -> Any:
+    """Return what ``bind`` and ``connect`` take, which includes the scope of an IPv6 host."""
+    flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+    found = socket.getaddrinfo(address.host.encode(), address.port, address.family, flags=flags)
+    return found[0][4]
+
+
+def address_of(name: Any) -> Address:
+    host, port, *rest = name
+    if rest and rest[1] and "%" not in host:
+        host = f"{host}%{socket.if_indextoname(rest[1])}"
+    return Address(host, port)
+
+
+class SoftLink:
+    connect_blocks: Final = False
+
+    def __init__(self, device: SoftDevice, remote_address: Address) -> None:
+        self.device = device
+        self.remote_address = remote_address
+        self.local_address = Address("::" if ":" in remote_address.host else "0.0.0.0", 0)
+        self._channel = device.channel
+        self._socket: socket.socket | None = None
+        self._queue_pair: SoftQueuePair | None = None
+        self._listener: Listener | None = None
+        self._reader = FrameReader(handshake.REPLY_KEY)
+        self._greeting = b""
+        #: The peer's request, until it is answered.
+        self._request: Frame | None = None
+        self._ended = False
+
+    @classmethod
+    def arrive(cls, device: SoftDevice, sock: socket.socket, peer: Any, listener: Listener) -> Self:
+        """Adopt a socket that a listener has accepted."""
+        link = cls(device, address_of(peer))
+        link.local_address = address_of(sock.getsockname())
+        link._listener = listener
+        link._reader = FrameReader(handshake.REQUEST_KEY)
+        link._adopt(sock)
+        link._channel.watch(sock, EPOLLIN, link._on_handshake)
+        return link
+
+    def _adopt(self, sock: socket.socket) -> None:
+        self._socket = sock
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def create_queue_pair(self, domain: ProtectionDomain, shape: QueueShape) -> SoftQueuePair:
+        if not isinstance(domain, SoftDomain) or self._queue_pair is not None:
+            raise RdmaError(
+                errno.EINVAL, "create_queue_pair: a link has one, in a domain of its own device"
+            )
+        if (
+            max(shape.send_depth, shape.receive_depth) > LIMITS.queue_depth
+            or shape.elements > LIMITS.elements
+            or shape.reads > LIMITS.reads
+        ):
+            raise RdmaError(errno.EINVAL, f"create_queue_pair: {shape} exceeds {LIMITS}")
+        self._queue_pair = SoftQueuePair(domain, shape, self, self.device.scratch)
+        if self._ended:
+            self._queue_pair.end(None)
+        return self._queue_pair
+
+    def _prepared(self, call: str) -> SoftQueuePair:
+        if self._queue_pair is None:
+            raise RdmaError(errno.EINVAL, f"{call}: the link has no queue pair; create it first")
+        return self._queue_pair
+
+    def connect(self, private_data: bytes) -> None:
+        _check_private_data("connect", private_data, LIMITS.connect_private_data)
+        reads = self._prepared("connect").shape.reads
+        if self._socket or self._ended:
+            raise RdmaError(errno.EINVAL, "connect: the link has been used; resolve a new one")
+        self._greeting = handshake.request(reads, self.device.crc, private_data)
+        try:
+            sock = socket.socket(self.remote_address.family, socket.SOCK_STREAM)
+            self._adopt(sock)
+            code = sock.connect_ex(socket_address(self.remote_address))
+            if code not in (0, errno.EINPROGRESS):
+                raise OSError(code, os.strerror(code))
+            self.local_address = address_of(sock.getsockname())
+            self._channel.watch(sock, EPOLLOUT, self._on_connected)
+        except OSError as error:
+            self._fail(self._explain(error))
+
+    def _explain(self, error: OSError) -> OSError:
+        if isinstance(error, RdmaError):
+            return error
+        if self._listener:
+            return system_error(f"accept from {self.remote_address}", error)
+        call = f"connect to {self.remote_address}"
+        if error.errno == errno.ECONNREFUSED:
+            reason = "nothing listens there with soft or iWARP"
+            return ConnectionRefusedError(error.errno, f"{call} (provider soft): {reason}")
+        if error.errno == errno.ETIMEDOUT:
+            return TimeoutError(error.errno, f"{call} (provider soft): the peer did not answer")
+        return system_error(call, error)
+
+    def _on_connected(self, mask: int) -> None:
+        assert self._socket
+        try:
+            if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                raise OSError(code, os.strerror(code))
+            # A handshake frame always fits in the empty buffer of a new socket.
+            self._socket.sendall(self._greeting, socket.MSG_NOSIGNAL)
+            self._channel.watch(self._socket, EPOLLIN, self._on_handshake)
+        except OSError as error:
+            self._fail(self._explain(error))
+
+    def _on_handshake(self, mask: int) -> None:
+        assert self._socket
+        try:
+            frame = None
+            while frame is None:
+                data = self._socket.recv(self._reader.wanted or 1)
+                if not data:
+                    raise OSError(errno.ECONNRESET, "the peer hung up during the handshake")
+                if self._request:
+                    raise OSError(errno.EPROTO, "the peer sent data before it was accepted")
+                frame = self._reader.feed(data)
+            if self._listener:
+                self._on_request(frame)
+            else:
+                reads = self._prepared("connect").shape.reads
+                terms = handshake.conclude(frame, reads, self.device.crc)
+                self._establish(terms, frame.private_data)
+        except BlockingIOError:
+            return
+        except OSError as error:
+            self._fail(self._explain(error))
+
+    def _on_request(self, frame: Frame) -> None:
+        try:
+            handshake.check_supported(frame)
+        except RdmaError as error:
+            self.on_end(error, handshake.reject(frame, b""))
+            return
+        self._request = frame
+        event = LinkEvent(LinkChange.REQUESTED, self, self._listener, frame.private_data)
+        self._channel.report(event)
+
+    def _take_request(self, call: str) -> Frame:
+        request, self._request = self._request, None
+        if request is None:
+            raise RdmaError(errno.EINVAL, f"{call}: the link has no request to answer")
+        return request
+
+    def accept(self, private_data: bytes) -> None:
+        _check_private_data("accept", private_data, LIMITS.accept_private_data)
+        reads = self._prepared("accept").shape.reads
+        request = self._take_request("accept")
+        if self._socket is None:
+            raise RdmaError(errno.ECONNRESET, "accept (provider soft): the peer has gone")
+        reply, terms = handshake.accept(request, reads, self.device.crc, private_data)
+        try:
+            self._socket.sendall(reply, socket.MSG_NOSIGNAL)
+            self._establish(terms, b"")
+        except OSError as error:
+            self._fail(self._explain(error))
+
+    def reject(self, private_data: bytes) -> None:
+        _check_private_data("reject", private_data, LIMITS.reject_private_data)
+        self._release(handshake.reject(self._take_request("reject"), private_data))
+
+    def _establish(self, terms: Terms, private_data: bytes) -> None:
+        assert self._socket
+        self._prepared("connect").start(self._socket, terms)
+        self._channel.watch(self._socket, EPOLLIN, self._on_traffic)
+        self._channel.report(LinkEvent(LinkChange.ESTABLISHED, self, None, private_data))
+
+    def _on_traffic(self, mask: int) -> None:
+        queue_pair = self._queue_pair
+        assert queue_pair
+        if mask != EPOLLOUT:
+            queue_pair.receive()
+        if mask & EPOLLOUT:
+            queue_pair.transmit()
+        if queue_pair.has_completions:
+            self._channel.report_completions(queue_pair)
+
+    def keep_alive(self, interval: float) -> bool:
+        if self._socket:
+            seconds = max(1, math.ceil(min(interval, _MAX_KEEPALIVE)))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
+            # No TCP_USER_TIMEOUT: it would also drop a live peer that is too busy to read.
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
+        return True
+
+    def on_completion(self) -> None:
+        assert self._queue_pair
+        self._channel.report_completions(self._queue_pair)
+
+    def want_writable(self, wanted: bool) -> None:
+        assert self._socket
+        mask = EPOLLIN | EPOLLOUT if wanted else EPOLLIN
+        self._channel.watch(self._socket, mask, self._on_traffic)
+
+    def _fail(self, error: OSError) -> None:
+        if self._queue_pair:
+            self._queue_pair.end(error)
+        else:
+            self.on_end(error, b"")
+
+    def on_end(self, error: OSError | None, unsent: bytes) -> None:
+        if not self._ended:
+            if self._queue_pair and self._queue_pair.has_completions:
+                self.on_completion()
+            self._channel.report(LinkEvent(LinkChange.ENDED, self, error=error))
+        self._release(unsent)
+
+    def _release(self, unsent: bytes) -> None:
+        self._ended = True
+        sock, self._socket = self._socket, None
+        if sock:
+            same_host = self.local_address.host == self.remote_address.host
+            self.device.lingerer.dismiss(sock, unsent, same_host)
+
+    def close(self) -> None:
+        self._ended = True
+        if self._queue_pair:
+            self._queue_pair.disconnect()
+        self._release(b"")
+        self._channel.retract(self, self._queue_pair)
+
+
+def _check_private_data(call: str, private_data: bytes, limit: int) -> None:
+    if len(private_data) > limit:
+        raise RdmaError(errno.EINVAL, f"{call}: private data is limited to {limit} bytes")

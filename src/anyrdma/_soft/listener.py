@@ -1,0 +1,115 @@
+"""A listening TCP socket."""
+
+import contextlib
+import errno
+import ipaddress
+import os
+import socket
+from select import EPOLLET, EPOLLIN
+from typing import Final
+
+from .._model.addresses import Address
+from .._model.provider import LinkChange, LinkEvent
+from .channel import system_error
+from .device import SoftDevice
+from .link import SoftLink, address_of, socket_address
+
+_ACCEPTS_PER_TURN: Final = 16
+_EXHAUSTED: Final = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
+
+
+class SoftListener:
+    def __init__(self, device: SoftDevice, address: Address, backlog: int) -> None:
+        self._device = device
+        try:
+            self._socket = _listen(address, backlog)
+        except OSError as error:
+            raise system_error(f"listen on {address}", error) from None
+        self.local_address = address_of(self._socket.getsockname())
+        self._spare: int | None = None
+        self._mask = 0
+        self._reserve()
+        self._watch(EPOLLIN)
+
+    def _watch(self, mask: int) -> None:
+        if mask != self._mask:
+            self._mask = mask
+            self._device.channel.watch(self._socket, mask, self._on_readable)
+
+    def _on_readable(self, mask: int) -> None:
+        self._reserve()
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                sock, peer = self._socket.accept()
+            except BlockingIOError:
+                break
+            except OSError as error:
+                # Any other error belongs to a connection that died in the backlog.
+                if error.errno in _EXHAUSTED and not self._shed():
+                    # Try again at the next arrival, rather than spin.
+                    self._watch(EPOLLIN | EPOLLET)
+                    return
+                continue
+            try:
+                link = SoftLink.arrive(self._device, sock, peer, self)
+            except OSError:
+                sock.close()
+                continue
+            self._device.channel.report(LinkEvent(LinkChange.ARRIVED, link, self))
+        self._watch(EPOLLIN)
+
+    def _reserve(self) -> None:
+        if self._spare is None:
+            with contextlib.suppress(OSError):
+                self._spare = os.eventfd(0, os.EFD_CLOEXEC)
+
+    def _shed(self) -> bool:
+        """Use the spare descriptor to hang up on a client that there is no room for."""
+        if self._spare is None:
+            return False
+        os.close(self._spare)
+        self._spare = None
+        try:
+            self._socket.accept()[0].close()
+        except OSError:
+            return False
+        finally:
+            self._reserve()
+        return True
+
+    def close(self) -> None:
+        self._device.channel.close_socket(self._socket)
+        if self._spare is not None:
+            os.close(self._spare)
+            self._spare = None
+
+
+def _listen(address: Address, backlog: int) -> socket.socket:
+    try:
+        return _open(address, backlog, None)
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE or not ipaddress.ip_address(address.host).is_loopback:
+            raise
+        # Kernel siw holds the wildcard address, but only on its own interface. Naming ours
+        # avoids that conflict, and no other: a listener that covers loopback still conflicts.
+        try:
+            return _open(address, backlog, b"lo")
+        except OSError:
+            raise error from None
+
+
+def _open(address: Address, backlog: int, interface: bytes | None) -> socket.socket:
+    sock = socket.socket(address.family, socket.SOCK_STREAM)
+    try:
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if address.family == socket.AF_INET6:
+            sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 1)
+        if interface:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface)
+        sock.bind(socket_address(address))
+        sock.listen(min(backlog, 65535))
+    except BaseException:
+        sock.close()
+        raise
+    return sock

@@ -1,0 +1,79 @@
+"""FPDUs on their way to the socket, as a list for ``sendmsg``."""
+
+from typing import Final
+
+import google_crc32c
+
+from .wire import LAST, TRAILERS, U32, UNTAGGED_HEADER, UNTAGGED_OVERHEAD
+
+#: Copying a payload up to this size is cheaper than two more entries in the list.
+COPY_LIMIT: Final = 2048
+_BATCH_BYTES: Final = 1 << 20
+# Below the kernel's 1,024, with room for the FPDUs that are added together.
+_BATCH_PARTS: Final = 1000
+
+
+def checksum(data: bytes) -> bytes:
+    value: int = google_crc32c.value(data)
+    return value.to_bytes(4, "little")
+
+
+class Outbox:
+    """One batch. It is filled only while empty, which bounds what a slow peer makes us hold."""
+
+    __slots__ = ("crc", "full", "parts", "size")
+
+    def __init__(self) -> None:
+        self.parts: list[bytes | memoryview] = []
+        self.size = 0
+        self.full = False
+        self.crc = False
+
+    def add(self, header: bytes, payload: bytes | memoryview) -> None:
+        """Add one FPDU. A large payload is borrowed."""
+        length = len(payload)
+        trailer = TRAILERS[length & 3]
+        parts = self.parts
+        if self.crc:
+            # A copy, since the memory may change between the sum and the sending.
+            covered = b"".join((header, payload, trailer[4:]))
+            parts += covered, checksum(covered)
+        elif length <= COPY_LIMIT:
+            parts.append(b"".join((header, payload, trailer)))
+        else:
+            parts += header, payload, trailer
+        self.size += len(header) + length + len(trailer)
+        if self.size >= _BATCH_BYTES or len(parts) >= _BATCH_PARTS:
+            self.full = True
+
+    def add_message(self, kind: int, queue: int, number: int, body: bytes) -> None:
+        """Add an untagged message that takes one FPDU."""
+        length = UNTAGGED_OVERHEAD + len(body)
+        self.add(UNTAGGED_HEADER.pack(length, kind | LAST, 0, queue, number & U32, 0), body)
+
+    def drop(self, count: int) -> None:
+        """Forget the first ``count`` bytes, which the socket has taken."""
+        parts = self.parts
+        self.size -= count
+        if not self.size:
+            parts.clear()
+            self.full = False
+            return
+        whole = 0
+        while count >= (length := len(parts[whole])):
+            count -= length
+            whole += 1
+        del parts[:whole]
+        parts[0] = parts[0][count:]
+
+    def copy_views(self, owner: object) -> None:
+        """Stop borrowing from the object that owns some memory."""
+        for index, part in enumerate(self.parts):
+            if isinstance(part, memoryview) and part.obj is owner:
+                self.parts[index] = bytes(part)
+
+    def take(self) -> bytes:
+        """Remove and return everything."""
+        data = b"".join(self.parts)
+        self.drop(self.size)
+        return data

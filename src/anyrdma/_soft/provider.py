@@ -1,0 +1,43 @@
+"""The entry point."""
+
+import errno
+from typing import Final
+
+from .._model.addresses import Address
+from .._model.errors import UnsupportedError
+from .._model.provider import LinkChange, LinkEvent
+from .channel import system_error
+from .device import SoftDevice
+from .link import SoftLink
+from .listener import SoftListener
+
+
+class SoftProvider:
+    """iWARP over TCP. With ``crc``, it asks peers for CRC32C; it always agrees when they ask."""
+
+    name: Final = "soft"
+
+    def __init__(self, *, crc: bool = False) -> None:
+        try:
+            self._device = SoftDevice(crc)
+        except OSError as error:
+            raise system_error("open", error) from None
+        self.channel = self._device.channel
+
+    def open_device(self, name: str | None) -> SoftDevice:
+        if name not in (None, self._device.name):
+            raise UnsupportedError(
+                errno.ENODEV, f"the soft provider has no device {name!r}; its only one is 'soft'"
+            )
+        return self._device
+
+    def resolve(self, address: Address) -> SoftLink:
+        link = SoftLink(self._device, address)
+        self.channel.report(LinkEvent(LinkChange.RESOLVED, link))
+        return link
+
+    def listen(self, address: Address, backlog: int) -> SoftListener:
+        return SoftListener(self._device, address, backlog)
+
+    def close(self) -> None:
+        self._device.close()

@@ -1,0 +1,377 @@
+"""The queue pair: joins the protocol's parts, and moves bytes through a socket that it is lent."""
+
+import errno
+from collections.abc import Sequence
+from typing import Final, Protocol
+
+from .._model import provider
+from .._model.completions import WorkStatus
+from .._model.errors import RdmaError, UnsupportedError
+from .._model.flags import Capability
+from .._model.provider import Completion, Operation, QueueShape, Segment
+from . import wire
+from .completions import CompletionQueue
+from .deframer import Deframer
+from .handshake import Terms
+from .memory import SoftDomain
+from .outbox import COPY_LIMIT, Outbox
+from .requester import Requester, Work
+from .responder import CREDIT_STEP, Responder
+from .wire import MESSAGE_COST, TRAILERS, U32, UNTAGGED_HEADER, Cause, Terminated, Violation
+
+#: The longest FPDU, and the start of the next.
+SCRATCH_SIZE: Final = 66 * 1024
+#: What is read behind a payload that goes straight into place: its trailer, and a header or two.
+_LOOKAHEAD: Final = 128
+# One turn moves about 2 MiB each way, so that a busy peer cannot starve the event loop.
+_READS_PER_TURN: Final = 32
+_BATCHES_PER_TURN: Final = 2
+
+_STANDARD: Final = frozenset({provider.WRITE, provider.SEND, provider.READ})
+_WHOLE_SEND: Final = wire.SEND | wire.LAST
+
+
+class Socket(Protocol):
+    """The calls of a non-blocking socket that a queue pair makes."""
+
+    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int: ...
+    def recv_into(self, buffer: memoryview, /) -> int: ...
+    def recvmsg_into(
+        self, buffers: Sequence[memoryview], /
+    ) -> tuple[int, object, object, object]: ...
+
+
+class Owner(Protocol):
+    """What a queue pair tells its link."""
+
+    def on_completion(self) -> None: ...
+    def want_writable(self, wanted: bool) -> None: ...
+
+    def on_end(self, error: OSError | None, unsent: bytes) -> None:
+        """The queue pair is done with the socket, which should still send ``unsent``."""
+
+
+class SoftQueuePair:
+    max_inline: Final = wire.MAX_UNTAGGED
+
+    _socket: Socket
+
+    def __init__(
+        self, domain: SoftDomain, shape: QueueShape, owner: Owner, scratch: memoryview
+    ) -> None:
+        self.capabilities = Capability.IMMEDIATE | Capability.ATOMIC
+        self.shape = shape
+        self._domain = domain
+        self._owner = owner
+        self._scratch = scratch
+        self._send_room = shape.send_depth
+        self._receive_room = shape.receive_depth
+        self._completions = CompletionQueue()
+        self._outbox = Outbox()
+        self._requester = Requester(domain, self._outbox, self._completions)
+        self._responder = Responder(domain, self._outbox, self._completions)
+        self._deframer = Deframer(self._requester, self._responder)
+
+        self._started = False
+        self._extended = False
+        self._ended = False
+        self._failure: OSError | None = None
+        self._send_error: OSError | None = None
+        #: Waiting for the peer's first FPDU.
+        self._listening = False
+        #: Waiting for the socket to be writable.
+        self._stalled = False
+        #: Whether an inline SEND may skip the queues: the terms and the socket's state allow it.
+        self._direct = False
+
+    def start(self, socket: Socket, terms: Terms) -> None:
+        self._socket = socket
+        self._started = True
+        self._extended = terms.extended
+        self._listening = not terms.may_send_first
+        self._direct = terms.extended and not terms.crc
+        self._outbox.crc = terms.crc
+        if not terms.extended:
+            self.capabilities = Capability(0)
+        self._requester.start(terms)
+        self._responder.start(terms)
+        self._deframer.start(terms)
+
+    def post(self, wr_id: int, operation: Operation, signalled: bool) -> None:
+        self._check(operation)
+        self._submit(((wr_id, operation, signalled, None),))
+
+    def encode(self, first_wr_id: int, operations: Sequence[Operation]) -> list[Work]:
+        last = first_wr_id + len(operations) - 1
+        return [
+            (wr_id, operation, wr_id == last, None)
+            for wr_id, operation in enumerate(operations, first_wr_id)
+        ]
+
+    def post_chain(self, chain: list[Work]) -> None:
+        for work in chain:
+            self._check(work[1])
+        self._submit(chain)
+
+    def send_inline(
+        self, wr_id: int, header: bytes, payload: bytes | memoryview, signalled: bool
+    ) -> None:
+        length = len(header) + len(payload)
+        if length > wire.MAX_UNTAGGED:
+            raise RdmaError(errno.EINVAL, f"send_inline: {length} bytes exceed max_inline")
+        requester = self._requester
+        if (
+            not self._direct
+            or self._stalled
+            or requester.waiting
+            or requester.credit < length + MESSAGE_COST
+            or not self._send_room
+            or (signalled and not requester.can_confirm)
+        ):
+            operation = (provider.SEND, (), length, 0, 0, 0, 0)
+            self._submit(((wr_id, operation, signalled, header + payload),))
+            return
+
+        self._send_room -= 1
+        requester.credit -= length + MESSAGE_COST
+        requester.send_number += 1
+        requester.serial += 1
+        requester.in_flight.append((requester.serial, wr_id, signalled, False))
+        start = UNTAGGED_HEADER.pack(
+            wire.UNTAGGED_OVERHEAD + length, _WHOLE_SEND, 0, 0, requester.send_number & U32, 0
+        )
+        trailer = TRAILERS[length & 3]
+        outbox = self._outbox
+        if length <= COPY_LIMIT:
+            outbox.parts.append(b"".join((start, header, payload, trailer)))
+        else:
+            outbox.parts += start + header, payload, trailer
+        outbox.size = len(start) + length + len(trailer)
+        if signalled:
+            requester.confirm()
+        if not self._send():
+            outbox.parts[:] = [b"".join(outbox.parts)]
+            self._set_stalled(self._send_error is None)
+
+    def _check(self, operation: Operation) -> None:
+        if len(operation[1]) > self.shape.elements or operation[2] > wire.MAX_MESSAGE:
+            raise RdmaError(errno.EINVAL, "post: too many elements or bytes; split the request")
+        if not self._extended and self._started and operation[0] not in _STANDARD:
+            raise UnsupportedError(
+                errno.EOPNOTSUPP, "post: a standard iWARP peer has no immediates or atomics"
+            )
+
+    def _submit(self, chain: Sequence[Work]) -> None:
+        if not (self._started or self._ended):
+            raise RdmaError(errno.EINVAL, "post: the link is not established; connect it first")
+        if len(chain) > self._send_room:
+            raise RdmaError(errno.ENOMEM, "post: the send queue is full; poll it first")
+        self._send_room -= len(chain)
+        self._requester.waiting.extend(chain)
+        if self._ended:
+            self._requester.flush(WorkStatus.WR_FLUSH_ERR)
+        elif not self._stalled:
+            self.transmit()
+        if self._completions.entries:
+            self._owner.on_completion()
+
+    def post_receive(self, wr_id: int, segments: tuple[Segment, ...]) -> None:
+        if not self._receive_room:
+            raise RdmaError(errno.ENOMEM, "post_receive: the queue is full; poll it first")
+        if len(segments) == 1:
+            room = segments[0][1]
+        elif len(segments) <= self.shape.elements:
+            room = sum(segment[1] for segment in segments)
+        else:
+            raise RdmaError(errno.EINVAL, "post_receive: too many elements; use fewer")
+        self._receive_room -= 1
+        responder = self._responder
+        responder.receives.append((wr_id, segments, room))
+        if responder.early:
+            responder.match_early()
+            if not self._stalled:
+                self.transmit()
+        elif self._ended:
+            responder.flush()
+        else:
+            return
+        if self._completions.entries:
+            self._owner.on_completion()
+
+    def poll(self) -> Sequence[Completion]:
+        completions = self._completions
+        entries = completions.entries
+        if not entries:
+            return ()
+        self._send_room += completions.send_slots
+        self._receive_room += completions.receive_slots
+        completions.entries = []
+        completions.send_slots = completions.receive_slots = 0
+        return entries
+
+    @property
+    def has_completions(self) -> bool:
+        return bool(self._completions.entries)
+
+    def arm(self) -> None:
+        """Do nothing: the channel hears of every completion."""
+
+    def failure(self) -> OSError | None:
+        return self._failure
+
+    def receive(self) -> None:
+        """Read what the socket has, up to a limit, and answer it."""
+        deframer, responder, scratch = self._deframer, self._responder, self._scratch
+        try:
+            for _ in range(_READS_PER_TURN):
+                if deframer.missing and (window := deframer.window()) is not None:
+                    room = len(window)
+                    count = self._socket.recvmsg_into((window, scratch[:_LOOKAHEAD]))[0]
+                    if count > room:
+                        deframer.advance(room)
+                        deframer.feed(scratch[: count - room])
+                    elif count:
+                        deframer.advance(count)
+                    room += _LOOKAHEAD
+                else:
+                    room = SCRATCH_SIZE
+                    count = self._socket.recv_into(scratch)
+                    if count:
+                        deframer.feed(scratch[:count])
+                if not count:
+                    self._on_eof()
+                    return
+                if count < room:
+                    break
+        except BlockingIOError:
+            pass
+        except Violation as violation:
+            self._terminate(violation.cause, violation.status)
+            return
+        except Terminated as terminated:
+            reason = f"the peer ended the connection: {wire.describe(terminated.cause)}"
+            self._outbox.take()
+            self.end(RdmaError(errno.ECONNABORTED, reason), wire.status_of(terminated.cause))
+            return
+        except OSError as error:
+            self._on_loss(error)
+            return
+        if self._listening and deframer.heard:
+            self._listening = False
+        if not self._stalled and (
+            responder.responses
+            or self._requester.waiting
+            or responder.owed >= CREDIT_STEP
+            or responder.refusal
+        ):
+            self.transmit()
+
+    def _on_eof(self) -> None:
+        # EPIPE only says that the peer had closed; a reset is reported once, perhaps to a send.
+        if self._send_error and self._send_error.errno != errno.EPIPE:
+            self._on_loss(self._send_error)
+            return
+        self._outbox.take()
+        if self._deframer.between_frames:
+            self.end(None)
+        else:
+            self.end(RdmaError(errno.ECONNRESET, "the peer disconnected in mid-message"))
+
+    def _on_loss(self, error: OSError) -> None:
+        self._outbox.take()
+        self.end(RdmaError(error.errno, f"the connection was lost: {error.strerror}"))
+
+    def transmit(self) -> None:
+        """Send what the socket will take, up to a limit."""
+        if self._listening or self._ended or self._send_error:
+            return
+        outbox, responder = self._outbox, self._responder
+        for turn in range(_BATCHES_PER_TURN + 1):
+            if not outbox.size:
+                try:
+                    self._fill()
+                except Violation as violation:
+                    self._terminate(violation.cause, violation.status)
+                    return
+                if responder.refusal and not (responder.responses or responder.early):
+                    self._terminate(responder.refusal[1], WorkStatus.WR_FLUSH_ERR)
+                    return
+                if not outbox.size:
+                    break
+            # A batch that was stalled may have had more queued behind it.
+            more = outbox.full or self._stalled
+            if turn == _BATCHES_PER_TURN or not self._send():
+                self._set_stalled(self._send_error is None)
+                return
+            if not self._extended:
+                # As on any iWARP device, a SEND or WRITE is complete once TCP has it.
+                self._requester.settle(self._requester.serial)
+            if not more:
+                break
+        if self._stalled:
+            self._set_stalled(False)
+
+    def _fill(self) -> None:
+        """Frame responses and requests, a message of each in turn."""
+        outbox, requester, responder = self._outbox, self._requester, self._responder
+        if responder.owed >= CREDIT_STEP:
+            responder.acknowledge()
+        moved = True
+        while moved and not outbox.full:
+            moved = False
+            if responder.responses and (responder.offset or not requester.holds_the_wire):
+                moved = responder.emit()
+            if requester.waiting and requester.emit(bool(responder.responses)):
+                moved = True
+
+    def _send(self) -> bool:
+        """Offer the outbox to the socket; say whether it took all."""
+        outbox = self._outbox
+        try:
+            outbox.drop(self._socket.sendmsg(outbox.parts))
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            # What the peer sent before it left can still be read, and reading ends the link.
+            self._send_error = error
+            self._direct = False
+            outbox.take()
+            return False
+        return not outbox.size
+
+    def _set_stalled(self, stalled: bool) -> None:
+        if stalled != self._stalled:
+            self._stalled = stalled
+            if stalled:
+                self._domain.borrowers.add(self._outbox)
+            else:
+                self._domain.borrowers.discard(self._outbox)
+            self._owner.want_writable(stalled)
+
+    def _terminate(self, cause: Cause, status: WorkStatus) -> None:
+        self._responder.terminate(cause)
+        if cause is Cause.LOCAL_FAILURE:
+            error = RdmaError(errno.ECONNABORTED, f"a request failed: {status.explanation}")
+        else:
+            reason = f"a message from the peer was refused: {wire.describe(cause)}"
+            error = RdmaError(errno.EPROTO, reason)
+        self.end(error, status)
+
+    def disconnect(self) -> None:
+        """End the connection, first telling the peer which of its requests took effect."""
+        if self._started and not self._ended:
+            self._responder.acknowledge()
+        self.end(None)
+        self.poll()
+
+    def end(self, error: OSError | None, status: WorkStatus = WorkStatus.WR_FLUSH_ERR) -> None:
+        """Fail the oldest request with ``status``, flush the rest, and let go of all memory."""
+        if self._ended:
+            return
+        self._ended = True
+        self._direct = False
+        self._failure = error
+        self._domain.borrowers.discard(self._outbox)
+        self._requester.flush(status)
+        self._responder.flush()
+        self._owner.on_end(error, self._outbox.take())

@@ -1,0 +1,302 @@
+"""The send queue: turns requests into FPDUs, and completes them in order. No I/O."""
+
+from collections import deque
+from typing import Final, TypeAlias
+
+from .._model import provider
+from .._model.completions import WorkStatus
+from .._model.provider import Operation, Segment
+from . import wire
+from .completions import CompletionQueue
+from .handshake import Terms
+from .memory import LOCAL_WRITE, SoftDomain
+from .outbox import Outbox
+from .wire import (
+    LAST,
+    MAX_CONFIRMATIONS,
+    MAX_TAGGED,
+    MAX_UNTAGGED,
+    MESSAGE_COST,
+    TAGGED_HEADER,
+    TAGGED_OVERHEAD,
+    U32,
+    U64,
+    UNTAGGED_HEADER,
+    UNTAGGED_OVERHEAD,
+    Cause,
+    Violation,
+)
+
+#: wr_id, operation, signalled, and the bytes of an inline SEND.
+Work: TypeAlias = tuple[int, Operation, bool, bytes | None]
+
+#: For a standard peer, which returns no credit.
+_UNLIMITED: Final = 1 << 126
+
+
+class Requester:
+    """Every message that asks something of the peer has a *serial* number, counted from one.
+
+    Neither side sends it with the message, but the peer reports progress and failure by it.
+    """
+
+    def __init__(self, domain: SoftDomain, outbox: Outbox, completions: CompletionQueue) -> None:
+        self._domain = domain
+        self._outbox = outbox
+        self._completions = completions
+        self._extended = False
+        self._read_depth = 0
+
+        self.waiting: deque[Work] = deque()
+        #: How much of the first waiting request has been framed.
+        self.offset = 0
+        #: Framed requests: their last serial, wr_id, signalled, whether a response is due.
+        self.in_flight: deque[tuple[int, int, bool, bool]] = deque()
+        self.serial = 0
+        self.send_number = 0
+        self.credit = 0
+        self._request_number = 0
+
+        #: Responses that are due: serial, identifier, segments, length, whether atomic.
+        self._due: deque[tuple[int, int, tuple[Segment, ...], int, bool]] = deque()
+        self._response_offset = 0
+        self._reads = 0
+        self._confirmations = 0
+        self._answered = 0
+        self._settled = 0
+        self._silent_slots = 0
+
+    def start(self, terms: Terms) -> None:
+        self._extended = terms.extended
+        self._read_depth = terms.reads_out
+        self.credit = wire.EARLY_LIMIT if terms.extended else _UNLIMITED
+
+    @property
+    def holds_the_wire(self) -> bool:
+        """Whether a message is half framed and can go on. siw refuses another in its midst."""
+        if not self.offset:
+            return False
+        opcode = self.waiting[0][1][0]
+        return opcode <= provider.WRITE_WITH_IMMEDIATE or self.credit >= MAX_UNTAGGED + MESSAGE_COST
+
+    @property
+    def can_confirm(self) -> bool:
+        return self._confirmations < MAX_CONFIRMATIONS
+
+    def confirm(self) -> None:
+        """Frame a zero-length READ. Its response shows that all before it took effect."""
+        self._request_read((), 0, 0, 0)
+        self.serial += 1
+
+    def emit(self, only_one: bool) -> bool:
+        """Frame waiting requests while there is room; say whether any was finished."""
+        waiting, outbox = self.waiting, self._outbox
+        finished = False
+        while waiting and not outbox.full:
+            wr_id, operation, signalled, data = waiting[0]
+            opcode = operation[0]
+            fetches = opcode >= provider.READ
+            confirm = signalled and self._extended and not fetches
+            if confirm and not self.offset and not self.can_confirm:
+                break
+            if opcode <= provider.WRITE_WITH_IMMEDIATE:
+                done = self._emit_write(operation)
+            elif fetches:
+                done = self._emit_fetch(operation)
+            else:
+                done = self._emit_send(operation, data)
+            if not done:
+                break
+            waiting.popleft()
+            self.offset = 0
+            self.serial += 1
+            self.in_flight.append((self.serial, wr_id, signalled, fetches))
+            if confirm:
+                self.confirm()
+            finished = True
+            if only_one:
+                break
+        return finished
+
+    def _emit_write(self, operation: Operation) -> bool:
+        opcode, segments, length, address, rkey, immediate, _ = operation
+        if opcode == provider.WRITE_WITH_IMMEDIATE and self.credit < MESSAGE_COST:
+            return False
+        outbox, offset = self._outbox, self.offset
+        while True:
+            payload = self._domain.local(segments, offset, MAX_TAGGED, 0) if length else b""
+            if payload is None:
+                return self._fail_locally(WorkStatus.LOC_PROT_ERR)
+            count = len(payload)
+            control = wire.WRITE | LAST if offset + count == length else wire.WRITE
+            target = (address + offset) & U64
+            outbox.add(TAGGED_HEADER.pack(TAGGED_OVERHEAD + count, control, rkey, target), payload)
+            offset += count
+            if offset == length:
+                break
+            self.offset = offset
+            if outbox.full:
+                return False
+        if opcode == provider.WRITE_WITH_IMMEDIATE:
+            self.serial += 1
+            self.send_number += 1
+            self.credit -= MESSAGE_COST
+            body = wire.IMMEDIATE_BODY.pack(immediate, length)
+            outbox.add_message(wire.IMMEDIATE, wire.SEND_QUEUE, self.send_number, body)
+        return True
+
+    def _emit_send(self, operation: Operation, data: bytes | None) -> bool:
+        opcode, segments, length, _, _, immediate, _ = operation
+        kind, word = (wire.SEND, 0) if opcode == provider.SEND else (wire.SEND_IMMEDIATE, immediate)
+        outbox, offset = self._outbox, self.offset
+        number = (self.send_number + 1) & U32
+        while True:
+            payload = self._domain.local(segments, offset, MAX_UNTAGGED, 0) if segments else data
+            if payload is None:
+                if length:
+                    return self._fail_locally(WorkStatus.LOC_PROT_ERR)
+                payload = b""
+            count = len(payload)
+            if self.credit < count + MESSAGE_COST:
+                return False
+            self.credit -= count
+            control = kind | LAST if offset + count == length else kind
+            header = UNTAGGED_HEADER.pack(
+                UNTAGGED_OVERHEAD + count, control, word, wire.SEND_QUEUE, number, offset
+            )
+            outbox.add(header, payload)
+            offset += count
+            if offset == length:
+                self.credit -= MESSAGE_COST
+                self.send_number += 1
+                return True
+            self.offset = offset
+            if outbox.full:
+                return False
+
+    def _emit_fetch(self, operation: Operation) -> bool:
+        opcode, segments, length, address, rkey, operand, swap = operation
+        if not self._read_depth:
+            return self._fail_locally(WorkStatus.LOC_QP_OP_ERR)
+        if opcode != provider.READ and length != 8:
+            return self._fail_locally(WorkStatus.LOC_LEN_ERR)
+        if self._extended and not length:
+            if not self.can_confirm:
+                return False
+        elif self._reads >= self._read_depth:
+            return False
+        if opcode == provider.READ:
+            self._request_read(segments, length, address, rkey)
+            return True
+        self._reads += 1
+        self._request_number = number = (self._request_number + 1) & U32
+        if opcode == provider.FETCH_ADD:
+            body = wire.ATOMIC_BODY.pack(wire.FETCH_ADD, number, rkey, address, operand, 0, 0, U64)
+        else:
+            body = wire.ATOMIC_BODY.pack(
+                wire.COMPARE_SWAP, number, rkey, address, swap, U64, operand, U64
+            )
+        self._outbox.add_message(wire.ATOMIC_REQUEST, wire.REQUEST_QUEUE, number, body)
+        self._due.append((self.serial + 1, number, segments, length, True))
+        return True
+
+    def _request_read(
+        self, segments: tuple[Segment, ...], length: int, address: int, rkey: int
+    ) -> None:
+        if length or not self._extended:
+            self._reads += 1
+        else:
+            self._confirmations += 1
+        self._request_number = number = (self._request_number + 1) & U32
+        # The sink STag only names the request, so the peer gets no key to our memory.
+        body = wire.READ_BODY.pack(number, 0, length, rkey, address)
+        self._outbox.add_message(wire.READ_REQUEST, wire.REQUEST_QUEUE, number, body)
+        self._due.append((self.serial + 1, number, segments, length, False))
+
+    def _fail_locally(self, status: WorkStatus) -> bool:
+        """Fail the first waiting request, once those before it have had their answers."""
+        if self._due:
+            return False
+        self.settle(self.serial)
+        raise Violation(Cause.LOCAL_FAILURE, status)
+
+    def response_window(self, most: int) -> memoryview | None:
+        """Return where the next bytes of a READ response belong."""
+        if not self._due:
+            return None
+        return self._domain.local(self._due[0][2], self._response_offset, most, LOCAL_WRITE)
+
+    def on_read_response(
+        self, stag: int, offset: int, count: int, data: memoryview | None, last: int
+    ) -> None:
+        """Take ``count`` bytes of a response. Without ``data``, they are in place already."""
+        if not self._due:
+            raise Violation(Cause.UNEXPECTED_OPCODE)
+        serial, number, segments, length, atomic = self._due[0]
+        end = offset + count
+        if atomic or stag != number:
+            raise Violation(Cause.INVALID_KEY, WorkStatus.BAD_RESP_ERR)
+        if offset != self._response_offset or end > length or (last and end < length):
+            raise Violation(Cause.OUT_OF_BOUNDS, WorkStatus.BAD_RESP_ERR)
+        if data and not self._domain.scatter(segments, offset, data):
+            self.settle(serial - 1)
+            raise Violation(Cause.LOCAL_FAILURE, WorkStatus.LOC_PROT_ERR)
+        if last:
+            self._response_offset = 0
+            self._finish_response()
+        else:
+            self._response_offset = end
+
+    def on_atomic_response(self, identifier: int, value: int) -> None:
+        if not self._due:
+            raise Violation(Cause.UNEXPECTED_OPCODE)
+        serial, number, segments, _, atomic = self._due[0]
+        if not atomic or identifier != number:
+            raise Violation(Cause.MALFORMED_MESSAGE, WorkStatus.BAD_RESP_ERR)
+        if not self._domain.scatter(segments, 0, memoryview(wire.HOST_WORD.pack(value))):
+            self.settle(serial - 1)
+            raise Violation(Cause.LOCAL_FAILURE, WorkStatus.LOC_PROT_ERR)
+        self._finish_response()
+
+    def _finish_response(self) -> None:
+        self._answered, _, _, length, _ = self._due.popleft()
+        if length or not self._extended:
+            self._reads -= 1
+        else:
+            self._confirmations -= 1
+        self.settle(self._answered)
+
+    def on_acknowledge(self, credit: int, serial: int) -> None:
+        self.credit += credit
+        if self.credit > wire.EARLY_LIMIT or serial > self.serial:
+            raise Violation(Cause.MALFORMED_MESSAGE)
+        self.settle(serial)
+
+    def settle(self, serial: int) -> None:
+        """Complete the requests up to a serial, stopping at one that lacks its response."""
+        if serial > self._settled:
+            self._settled = serial
+        in_flight, completions = self.in_flight, self._completions
+        while in_flight:
+            own, wr_id, signalled, fetches = in_flight[0]
+            if own > (self._answered if fetches else self._settled):
+                break
+            in_flight.popleft()
+            self._silent_slots += 1
+            if signalled:
+                completions.entries.append((wr_id, 0, 0, None, False))
+                completions.send_slots += self._silent_slots
+                self._silent_slots = 0
+
+    def flush(self, status: WorkStatus) -> None:
+        """Fail the oldest request with ``status``, and flush the others."""
+        wr_ids = [entry[1] for entry in self.in_flight] + [work[0] for work in self.waiting]
+        self.in_flight.clear()
+        self.waiting.clear()
+        self._due.clear()
+        self.offset = 0
+        for wr_id in wr_ids:
+            self._completions.entries.append((wr_id, status.value, 0, None, False))
+            self._completions.send_slots += self._silent_slots + 1
+            self._silent_slots = 0
+            status = WorkStatus.WR_FLUSH_ERR
