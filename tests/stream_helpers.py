@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from anyio.abc import ByteStream, SocketAttribute
-from anyrdma.testing import stream_pair
 from targets import Target
 
 import anyrdma
 from anyrdma import Fabric, Options, RdmaListener, RdmaStream
+from anyrdma.testing import stream_pair
 
 KIB = 1024
 MIB = 1024 * KIB
