@@ -1,0 +1,1 @@
+"""The provider for real devices, over libibverbs and librdmacm. Importing it loads nothing."""

@@ -1,0 +1,151 @@
+"""A device as one provider sees it: its limits, its completion channel and its queue pairs."""
+
+from __future__ import annotations
+
+import errno
+from contextlib import suppress
+
+from .._model.errors import RdmaError
+from .._model.flags import Capability
+from .._model.provider import Limits, QueueShape
+from .objects import abi
+from .objects.cm_id import CmId
+from .objects.completion_channel import CompletionChannel
+from .objects.completion_queue import CompletionQueue
+from .objects.context import Context
+from .objects.protection_domain import ProtectionDomain
+from .objects.queue_pair import QueuePair
+
+# No call tells the inline capacity, so these are tried in turn. The second to fourth suit irdma,
+# siw and first-generation irdma. More than the first would bloat every slot of the send queue.
+_INLINE_SIZES = (256, 96, 80, 48, 0)
+# 0.64 ms. The connection manager's own choice stalls an early SEND for 655 ms.
+_RNR_TIMER = 12
+
+
+class VerbsDevice:
+    """A device, which is also the channel on which its queue pairs report."""
+
+    pins_memory = True
+
+    def __init__(self, context: Context) -> None:
+        device = context.query_device()
+        ports = [context.query_port(port + 1) for port in range(device.phys_port_cnt)]
+        iwarp = context.is_iwarp
+        self.context = context
+        self.name = context.name
+        self.reads_need_remote_write = iwarp
+        self.limits = Limits(
+            # One completion queue takes both the sends and the receives.
+            queue_depth=min(device.max_qp_wr, device.max_cqe // 2),
+            elements=device.max_sge,
+            read_elements=1 if iwarp else max(1, min(device.max_sge_rd, device.max_sge)),
+            # The connection manager has one byte for this, in which 255 means "the most".
+            reads=min(device.max_qp_rd_atom, device.max_qp_init_rd_atom, 254),
+            message_size=min([2**31, *(port.max_msg_sz for port in ports if port.max_msg_sz)]),
+            connect_private_data=255 if iwarp else 56,
+            accept_private_data=255 if iwarp else 196,
+            reject_private_data=255 if iwarp else 148,
+        )
+        self.capabilities = Capability(0)
+        if not iwarp:
+            self.capabilities |= Capability.IMMEDIATE
+            if device.atomic_cap != abi.IBV_ATOMIC_NONE:
+                self.capabilities |= Capability.ATOMIC
+        self._queue_pairs: dict[CompletionQueue, VerbsQueuePair] = {}
+        self._channel = CompletionChannel(context)
+
+    @property
+    def channel(self) -> VerbsDevice:
+        return self
+
+    def fileno(self) -> int:
+        return self._channel.fileno()
+
+    def fetch(self) -> list[VerbsQueuePair]:
+        fired = map(self._queue_pairs.get, self._channel.get_events())
+        return list(filter(None, fired))
+
+    def create_domain(self) -> ProtectionDomain:
+        return ProtectionDomain(self.context)
+
+    def create_queue_pair(
+        self, cm_id: CmId, domain: ProtectionDomain, shape: QueueShape
+    ) -> VerbsQueuePair:
+        completions = CompletionQueue(self._channel, shape.send_depth + shape.receive_depth)
+        try:
+            completions.arm()
+            queues = self._negotiate_inline(cm_id, domain, completions, shape)
+        except BaseException:
+            completions.close()
+            raise
+        queue_pair = self._queue_pairs[completions] = VerbsQueuePair(self, queues, completions)
+        return queue_pair
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _negotiate_inline(
+        self, cm_id: CmId, domain: ProtectionDomain, completions: CompletionQueue, shape: QueueShape
+    ) -> QueuePair:
+        sizes: tuple[int, ...] = _INLINE_SIZES
+        while True:
+            try:
+                return QueuePair(
+                    cm_id,
+                    domain,
+                    completions,
+                    send_depth=shape.send_depth,
+                    receive_depth=shape.receive_depth,
+                    elements=shape.elements,
+                    max_inline=sizes[0],
+                )
+            except RdmaError as error:
+                sizes = sizes[1:]
+                if not sizes or error.errno not in (errno.EINVAL, errno.ENOMEM, errno.EOPNOTSUPP):
+                    raise
+
+
+class VerbsQueuePair:
+    """A queue pair and its completion queue."""
+
+    def __init__(
+        self, device: VerbsDevice, queues: QueuePair, completions: CompletionQueue
+    ) -> None:
+        self._device = device
+        self._queues = queues
+        self._completions = completions
+        self.capabilities = device.capabilities
+        self.max_inline = queues.max_inline
+        #: Why the link ended, if that was no plain disconnection.
+        self.error: OSError | None = None
+        # Bound methods, so that this class adds no call to the path of a message.
+        self.post = queues.post
+        self.encode = queues.encode
+        self.post_chain = queues.post_chain
+        self.send_inline = queues.send_inline
+        self.post_receive = queues.post_receive
+        self.poll = completions.poll
+        self.arm = completions.arm
+
+    def failure(self) -> OSError | None:
+        return self.error
+
+    def shorten_rnr_delay(self) -> None:
+        if not self._device.context.is_iwarp:
+            # Only speed depends on it, and it fails if the connection has broken already.
+            with suppress(RdmaError):
+                self._queues.set_min_rnr_timer(_RNR_TIMER)
+
+    def halt(self) -> None:
+        """Stop the device from using any posted buffer."""
+        with suppress(RdmaError):
+            self._queues.move_to_error()
+
+    def detach(self) -> None:
+        """Stop reporting on the device's channel."""
+        self._device._queue_pairs.pop(self._completions, None)
+
+    def close(self) -> None:
+        self._queues.close()
+        self._completions.close()

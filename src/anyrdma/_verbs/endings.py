@@ -1,0 +1,79 @@
+"""What the connection manager's bad news means."""
+
+import errno
+import os
+
+from .._model.addresses import Address
+from .._model.errors import ConnectionRejectedError, RdmaError
+from .objects.abi import CmEventType
+from .objects.cm_channel import CmEvent
+from .objects.failures import failed
+
+#: The events after which an id is of no more use.
+ENDINGS = frozenset(
+    {
+        CmEventType.ADDR_ERROR,
+        CmEventType.ROUTE_ERROR,
+        CmEventType.CONNECT_ERROR,
+        CmEventType.UNREACHABLE,
+        CmEventType.REJECTED,
+        CmEventType.DISCONNECTED,
+        CmEventType.DEVICE_REMOVAL,
+    }
+)
+
+# Reasons for rejection, from the InfiniBand specification.
+_INVALID_SERVICE_ID = 8
+_CONSUMER_REJECT = 28
+
+
+def refused(peer: Address) -> ConnectionRefusedError:
+    return ConnectionRefusedError(
+        errno.ECONNREFUSED, f"rdma_connect: nothing listens for RDMA at {peer}"
+    )
+
+
+def silent(call: str, peer: Address) -> TimeoutError:
+    return TimeoutError(
+        errno.ETIMEDOUT,
+        f"{call}: {peer} did not answer; check that it is up and has the same kind of RDMA device",
+    )
+
+
+def removed(address: Address) -> RdmaError:
+    return RdmaError(errno.ENODEV, f"the RDMA device for {address} was removed")
+
+
+def explain(event: CmEvent, peer: Address, *, passive: bool) -> OSError | None:
+    """Return the error that one of ``ENDINGS`` stands for, or ``None`` for a disconnection."""
+    code = -event.status if event.status < 0 else errno.EHOSTUNREACH
+    match event.type:
+        case CmEventType.DISCONNECTED:
+            return None
+        case CmEventType.DEVICE_REMOVAL:
+            return removed(peer)
+        case CmEventType.REJECTED if passive:
+            return ConnectionResetError(errno.ECONNRESET, f"rdma_accept: {peer} gave up connecting")
+        case CmEventType.REJECTED:
+            return _rejection(event, peer)
+        case CmEventType.ADDR_ERROR:
+            call = "rdma_resolve_addr"
+        case CmEventType.ROUTE_ERROR:
+            call = "rdma_resolve_route"
+        case _:
+            call = "rdma_accept" if passive else "rdma_connect"
+    return silent(call, peer) if code == errno.ETIMEDOUT else failed(f"{call} for {peer}", code)
+
+
+def _rejection(event: CmEvent, peer: Address) -> OSError:
+    status, data = event.status, event.private_data
+    # iWARP hardware says ECONNREFUSED for both a rejection and a closed port, so there only
+    # private data tells them apart.
+    if status in (_CONSUMER_REJECT, -errno.ECONNRESET) or (status < 0 and data):
+        return ConnectionRejectedError(f"rdma_connect: {peer} rejected the connection", data)
+    if status in (_INVALID_SERVICE_ID, -errno.ECONNREFUSED):
+        return refused(peer)
+    reason = os.strerror(-status) if status < 0 else f"InfiniBand reject reason {status}"
+    return ConnectionRefusedError(
+        errno.ECONNREFUSED, f"rdma_connect: {peer} refused the connection ({reason})"
+    )

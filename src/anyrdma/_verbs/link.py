@@ -1,0 +1,212 @@
+"""Links and listeners, on the connection manager's ids."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from .._model import provider as model
+from .._model.addresses import Address
+from .._model.errors import RdmaError
+from .._model.provider import LinkChange, LinkEvent, QueueShape
+from . import endings
+from .device import VerbsDevice, VerbsQueuePair
+from .objects.abi import CmEventType
+from .objects.cm_channel import CmEvent
+from .objects.cm_id import CmId
+from .objects.protection_domain import ProtectionDomain
+
+if TYPE_CHECKING:
+    from .provider import VerbsProvider
+
+#: Seconds for each step of resolving, which covers the kernel's three ARP probes.
+RESOLVE_TIMEOUT = 5.0
+
+
+class VerbsLink:
+    """One end of a connection: outgoing, or made from a peer's ``request``."""
+
+    # These two are known from RESOLVED or REQUESTED on.
+    device: VerbsDevice
+    local_address: Address
+
+    def __init__(
+        self, provider: VerbsProvider, cm_id: CmId, peer: Address, request: CmEvent | None = None
+    ) -> None:
+        self.remote_address = peer
+        self._provider = provider
+        self._id = cm_id
+        self._request = request
+        self._queue_pair: VerbsQueuePair | None = None
+        self._reads = 0
+        self._owes_answer = request is not None
+        self._ended = False
+        # connect may run in another thread. The lock guards the rest of these.
+        self._lock = threading.Lock()
+        self._closed = False
+        self._inside_connect = False
+        self._awaits_reply = False
+        self._needs_disconnect = False
+
+    @property
+    def connect_blocks(self) -> bool:
+        return self.device.context.is_iwarp
+
+    def create_queue_pair(
+        self, domain: model.ProtectionDomain, shape: QueueShape
+    ) -> VerbsQueuePair:
+        if not isinstance(domain, ProtectionDomain):
+            raise ValueError(f"the domain was not made on {self.device.name}; open one there")
+        self._queue_pair = self.device.create_queue_pair(self._id, domain, shape)
+        self._reads = min(shape.reads, self.device.limits.reads)
+        return self._queue_pair
+
+    def connect(self, private_data: bytes) -> None:
+        with self._lock:
+            if self._closed:
+                raise RdmaError(errno.ECANCELED, "rdma_connect: the connection was closed")
+            self._inside_connect = self._awaits_reply = True
+        try:
+            self._id.connect(private_data, self._reads, self._reads)
+        except BaseException as error:
+            with self._lock:
+                self._awaits_reply = False
+            if isinstance(error, RdmaError) and error.errno == errno.ECONNREFUSED:
+                raise endings.refused(self.remote_address) from None
+            if isinstance(error, RdmaError) and error.errno == errno.ETIMEDOUT:
+                raise endings.silent("rdma_connect", self.remote_address) from None
+            raise
+        finally:
+            with self._lock:
+                self._inside_connect = False
+                abandoned = self._closed
+            if abandoned:
+                self._release()
+
+    def accept(self, private_data: bytes) -> None:
+        request = self._request
+        assert request is not None
+        assert self._queue_pair is not None
+        self._owes_answer = False
+        self._id.accept(
+            private_data,
+            min(self._reads, request.responder_resources),
+            min(self._reads, request.initiator_depth),
+        )
+        self._needs_disconnect = True
+        self._queue_pair.shorten_rnr_delay()
+
+    def reject(self, private_data: bytes) -> None:
+        self._owes_answer = False
+        # This fails only if the peer has gone, which is as good.
+        with suppress(RdmaError):
+            self._id.reject(private_data)
+
+    def keep_alive(self, interval: float) -> bool:
+        return False
+
+    def close(self) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            self._provider.forget(self._id)
+            if self._queue_pair is not None:
+                self._queue_pair.detach()
+            if self._inside_connect:
+                # connect releases everything as it returns. Until the peer has replied the queue
+                # pair carries nothing, and must be left alone: if it changes state during a TCP
+                # connect that then fails, siw drops one reference to its endpoint twice.
+                if self._queue_pair is not None and not self._awaits_reply:
+                    self._queue_pair.halt()
+                return
+        self._release()
+
+    def locate(self) -> None:
+        """Note the device and address that the connection manager chose."""
+        context = self._id.context
+        assert context is not None
+        self.device = self._provider.device_of(context)
+        self.local_address = self._id.local_address
+
+    def handle(self, event: CmEvent) -> LinkEvent | None:
+        """Act on an event of this link's id, and return what the core should hear of it."""
+        if self._ended:
+            return None
+        if event.type in endings.ENDINGS:
+            passive = self._request is not None
+            return self._end(endings.explain(event, self.remote_address, passive=passive))
+        try:
+            if event.type is CmEventType.ADDR_RESOLVED:
+                self._id.resolve_route(RESOLVE_TIMEOUT)
+            elif event.type is CmEventType.ROUTE_RESOLVED:
+                self.locate()
+                return LinkEvent(LinkChange.RESOLVED, self)
+        except RdmaError as error:
+            return self._end(error)
+        if event.type is not CmEventType.ESTABLISHED:
+            return None
+        if self._request is not None:
+            return LinkEvent(LinkChange.ESTABLISHED, self)
+        with self._lock:
+            self._awaits_reply = False
+            self._needs_disconnect = True
+        assert self._queue_pair is not None
+        self._queue_pair.shorten_rnr_delay()
+        return LinkEvent(LinkChange.ESTABLISHED, self, private_data=event.private_data)
+
+    def _end(self, error: OSError | None) -> LinkEvent:
+        self._ended = True
+        with self._lock:
+            self._awaits_reply = False
+        if self._queue_pair is not None:
+            self._queue_pair.error = error
+        # On InfiniBand and RoCE only this flushes the queue pair and answers the peer.
+        self._disconnect()
+        return LinkEvent(LinkChange.ENDED, self, error=error)
+
+    def _disconnect(self) -> None:
+        if self._needs_disconnect:
+            self._needs_disconnect = False
+            # It fails where the connection is already gone.
+            with suppress(RdmaError):
+                self._id.disconnect()
+
+    def _release(self) -> None:
+        if self._awaits_reply and self.connect_blocks:
+            # iWARP holds the queue pair and the id until the reply comes or times out. As their
+            # parents, the domain and the channels outlive the thread even if they are closed.
+            assert self._queue_pair is not None
+            self._queue_pair.halt()
+            thread = threading.Thread(target=self._destroy, name="anyrdma-close", daemon=True)
+            # With no thread to be had, blocking is better than leaking.
+            with suppress(RuntimeError):
+                thread.start()
+                return
+        if self._owes_answer:
+            self.reject(b"")
+        self._disconnect()
+        self._destroy()
+
+    def _destroy(self) -> None:
+        if self._queue_pair is not None:
+            self._queue_pair.close()
+        self._id.close()
+
+
+class VerbsListener:
+    def __init__(self, provider: VerbsProvider, cm_id: CmId) -> None:
+        self.local_address = cm_id.local_address
+        self._provider = provider
+        self._id = cm_id
+
+    def handle(self, event: CmEvent) -> LinkEvent | None:
+        if event.type is CmEventType.DEVICE_REMOVAL:
+            return LinkEvent(LinkChange.ENDED, self, error=endings.removed(self.local_address))
+        return None
+
+    def close(self) -> None:
+        self._provider.forget(self._id)
+        self._id.close()

@@ -1,0 +1,1 @@
+"""Typed, synchronous wrappers of the objects of libibverbs and librdmacm."""

@@ -1,0 +1,63 @@
+"""Constants of the C headers, and the structures that are built or read per message.
+
+Those go through ``struct``, since one ``pack_into`` costs less than two assignments through cffi.
+``L`` stands for every 64-bit member and pointer, because it converts faster than ``Q``.
+"""
+
+import enum
+from struct import Struct
+from typing import Final
+
+IBV_TRANSPORT_IB: Final = 0
+IBV_TRANSPORT_IWARP: Final = 1
+IBV_ATOMIC_NONE: Final = 0
+IBV_PORT_ACTIVE: Final = 4
+IBV_QPT_RC: Final = 2
+IBV_QPS_ERR: Final = 6
+IBV_QP_STATE: Final = 1
+IBV_QP_MIN_RNR_TIMER: Final = 1 << 15
+IBV_SEND_SIGNALED: Final = 2
+IBV_SEND_INLINE: Final = 8
+IBV_WC_WITH_IMM: Final = 2
+IBV_WC_RECV_RDMA_WITH_IMM: Final = 129
+RDMA_PS_TCP: Final = 0x106
+RDMA_OPTION_ID: Final = 0
+RDMA_OPTION_ID_REUSEADDR: Final = 1
+RDMA_OPTION_ID_AFONLY: Final = 2
+
+
+class CmEventType(enum.IntEnum):
+    """``enum rdma_cm_event_type``."""
+
+    ADDR_RESOLVED = 0
+    ADDR_ERROR = 1
+    ROUTE_RESOLVED = 2
+    ROUTE_ERROR = 3
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    CONNECT_ERROR = 6
+    UNREACHABLE = 7
+    REJECTED = 8
+    ESTABLISHED = 9
+    DISCONNECTED = 10
+    DEVICE_REMOVAL = 11
+    MULTICAST_JOIN = 12
+    MULTICAST_ERROR = 13
+    ADDR_CHANGE = 14
+    TIMEWAIT_EXIT = 15
+
+
+#: ibv_sge: addr, length, lkey.
+SGE: Final = Struct("LII")
+#: ibv_send_wr: wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data, remote_addr, rkey.
+SEND_WR: Final = Struct("LLLiiIILI76x")
+#: ibv_send_wr: the same up to send_flags, then remote_addr, compare_add, swap, rkey.
+ATOMIC_WR: Final = Struct("LLLiiI4xLLLI60x")
+#: ibv_recv_wr: wr_id, next, sg_list, num_sge.
+RECV_WR: Final = Struct("LLLi4x")
+#: ibv_wc: wr_id, status, opcode, byte_len, imm_data, wc_flags.
+WC: Final = Struct("LII4xII8xI8x")
+
+#: A request followed by its one element.
+SEND_WR_AND_SGE: Final = Struct(SEND_WR.format + SGE.format)
+RECV_WR_AND_SGE: Final = Struct(RECV_WR.format + SGE.format)

@@ -1,0 +1,119 @@
+"""The connection manager's ids, which are to RDMA what sockets are to TCP."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..._model.addresses import Address
+from . import abi, sockaddr
+from .context import Context
+from .failures import failed
+from .library import load
+from .resource import Resource
+
+if TYPE_CHECKING:
+    from .cm_channel import CmChannel
+
+# The most that three bits hold. For RNR retries it means for ever.
+_RETRIES = 7
+
+
+class CmId(Resource):
+    """A listener, or one end of a reliable connection. Outcomes arrive on its channel."""
+
+    def __init__(self, channel: CmChannel, *, _pointer: Any = None) -> None:
+        ffi, _, cm = load()
+        self._channel = channel
+        with self._creating(channel):
+            if _pointer is None:
+                out = ffi.new("struct rdma_cm_id **")
+                if cm.rdma_create_id(channel._pointer, out, ffi.NULL, abi.RDMA_PS_TCP):
+                    raise failed("rdma_create_id", ffi.errno)
+                _pointer = out[0]
+        self._pointer = _pointer
+        channel._ids[_pointer] = self
+
+    @property
+    def context(self) -> Context | None:
+        """The device, once an address has tied the id to one."""
+        self._check_open()
+        return Context(self._pointer.verbs) if self._pointer.verbs else None
+
+    @property
+    def local_address(self) -> Address:
+        self._check_open()
+        return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.src_storage)[:])
+
+    @property
+    def remote_address(self) -> Address:
+        self._check_open()
+        return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.dst_storage)[:])
+
+    def set_reuse_address(self) -> None:
+        """Allow binding beside connections. ``listen`` still refuses a port that is shared."""
+        self._enable(abi.RDMA_OPTION_ID_REUSEADDR)
+
+    def set_ipv6_only(self) -> None:
+        self._enable(abi.RDMA_OPTION_ID_AFONLY)
+
+    def bind(self, address: Address) -> None:
+        self._call("rdma_bind_addr", sockaddr.pack(address), about=address)
+
+    def listen(self, backlog: int) -> None:
+        self._call("rdma_listen", backlog, about=self.local_address)
+
+    def resolve_address(self, address: Address, timeout: float) -> None:
+        """Start to find the device. ADDR_RESOLVED or ADDR_ERROR follows."""
+        arguments = (load().ffi.NULL, sockaddr.pack(address), round(timeout * 1000))
+        self._call("rdma_resolve_addr", *arguments, about=address)
+
+    def resolve_route(self, timeout: float) -> None:
+        """Start to find the path. ROUTE_RESOLVED or ROUTE_ERROR follows."""
+        self._call("rdma_resolve_route", round(timeout * 1000), about=self.remote_address)
+
+    def connect(self, private_data: bytes, responder_resources: int, initiator_depth: int) -> None:
+        """Start to connect. On siw this blocks while TCP connects."""
+        self._negotiate("rdma_connect", private_data, responder_resources, initiator_depth)
+
+    def accept(self, private_data: bytes, responder_resources: int, initiator_depth: int) -> None:
+        self._negotiate("rdma_accept", private_data, responder_resources, initiator_depth)
+
+    def reject(self, private_data: bytes = b"") -> None:
+        data = private_data or load().ffi.NULL
+        self._call("rdma_reject", data, len(private_data), about=self.remote_address)
+
+    def disconnect(self) -> None:
+        """Flush the queue pair and tell the peer. On iWARP this waits out a pending connect."""
+        self._call("rdma_disconnect")
+
+    def close(self) -> None:
+        """Destroy the id. On iWARP this waits out a pending connect."""
+        if not self._closed:
+            self._channel._ids.pop(self._pointer, None)
+        super().close()
+
+    def _destroy(self) -> None:
+        load().cm.rdma_destroy_id(self._pointer)
+
+    def _enable(self, option: int) -> None:
+        ffi = load().ffi
+        value = ffi.new("int *", 1)
+        self._call("rdma_set_option", abi.RDMA_OPTION_ID, option, value, ffi.sizeof("int"))
+
+    def _negotiate(self, name: str, private_data: bytes, responder: int, initiator: int) -> None:
+        ffi = load().ffi
+        data = ffi.from_buffer(private_data)
+        parameters = ffi.new("struct rdma_conn_param *")
+        if private_data:
+            parameters.private_data = data
+            parameters.private_data_len = len(data)
+        parameters.responder_resources = responder
+        parameters.initiator_depth = initiator
+        parameters.retry_count = parameters.rnr_retry_count = _RETRIES
+        self._call(name, parameters, about=self.remote_address)
+
+    def _call(self, name: str, *arguments: object, about: Address | None = None) -> None:
+        self._check_open()
+        ffi, _, cm = load()
+        if getattr(cm, name)(self._pointer, *arguments):
+            raise failed(name if about is None else f"{name} for {about}", ffi.errno)

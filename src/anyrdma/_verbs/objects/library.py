@@ -1,0 +1,56 @@
+"""Loading rdma-core, on first use."""
+
+import errno
+import functools
+import struct
+import sys
+from importlib import resources
+from typing import Any, NamedTuple
+
+from ..._model.errors import UnsupportedError
+
+VERBS_LIBRARY = "libibverbs.so.1"
+CM_LIBRARY = "librdmacm.so.1"
+
+
+class Library(NamedTuple):
+    ffi: Any
+    verbs: Any
+    cm: Any
+
+    def address_of(self, pointer: Any) -> int:
+        return int(self.ffi.cast("uintptr_t", pointer))
+
+
+@functools.cache
+def declarations() -> Any:
+    """Return the ``FFI`` that knows the declarations. This needs no rdma-core."""
+    import cffi
+
+    ffi = cffi.FFI()
+    ffi.cdef(resources.files(__package__).joinpath("declarations.h").read_text("ascii"))
+    return ffi
+
+
+@functools.cache
+def load() -> Library:
+    """Return the system's libraries, or raise ``UnsupportedError``."""
+    if sys.platform != "linux" or struct.calcsize("L") != 8:
+        raise UnsupportedError(
+            errno.ENOSYS, 'RDMA devices need 64-bit Linux; use provider="soft" here'
+        )
+    ffi = declarations()
+    return Library(ffi, _open(ffi, VERBS_LIBRARY), _open(ffi, CM_LIBRARY))
+
+
+def _open(ffi: Any, name: str) -> Any:
+    try:
+        # Unloading would pull the code from under librdmacm's cached contexts.
+        return ffi.dlopen(name, ffi.RTLD_NOW | ffi.RTLD_NODELETE)
+    except OSError as error:
+        raise UnsupportedError(
+            errno.ENOENT,
+            f"dlopen: cannot load {name}; install rdma-core (Debian and Ubuntu: apt install "
+            f"libibverbs1 librdmacm1 ibverbs-providers; Fedora and RHEL: dnf install libibverbs "
+            f'librdmacm), or use provider="soft"',
+        ) from error

@@ -1,0 +1,90 @@
+"""The lifetime that all the objects share."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn, Self
+
+from ..._model.errors import RdmaError
+
+# Guards the counts only. It is never held during a C call, since those can block.
+_lock = threading.Lock()
+# There are no finalizers: they would run in forked children and at arbitrary moments. An object
+# that is never closed stays here, and so does any memory that the device could still write.
+_live: set[Resource] = set()
+
+
+class Resource:
+    """A C object, destroyed once it is closed and all that was made from it is destroyed.
+
+    So objects can be closed in any order, twice, and from any thread, though not while another
+    thread is calling a method of the same object.
+    """
+
+    _closed = False
+    _children = 0
+    _parents: tuple[Resource, ...] = ()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def close(self) -> None:
+        with _lock:
+            if self._closed:
+                return
+            self._closed = True
+            unused = not self._children
+        if unused:
+            self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _destroy(self) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def _creating(self, *parents: Resource) -> Iterator[None]:
+        """Hold the parents from before the C constructor runs, and let go if it fails."""
+        with _lock:
+            for parent in parents:
+                parent._check_open()
+            for parent in parents:
+                parent._children += 1
+            self._parents = parents
+            _live.add(self)
+        try:
+            yield
+        except BaseException:
+            self._closed = True
+            self._release_parents()
+            raise
+
+    def _finish(self) -> None:
+        self._destroy()
+        self._release_parents()
+
+    def _release_parents(self) -> None:
+        parents, self._parents = self._parents, ()
+        _live.discard(self)
+        for parent in parents:
+            with _lock:
+                parent._children -= 1
+                unused = parent._closed and not parent._children
+            if unused:
+                parent._finish()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            self._refuse()
+
+    def _refuse(self, *arguments: object) -> NoReturn:
+        """Raise. Closing puts this in place of a C function, which spares hot paths a check."""
+        raise RdmaError(errno.EBADF, f"the {type(self).__name__} is closed")

@@ -1,0 +1,84 @@
+"""Which interface an address belongs to, asked of the kernel over netlink. No packet is sent."""
+
+import ipaddress
+import socket
+from collections.abc import Iterator
+from struct import Struct
+
+_HEADER = Struct("IHHII")  # nlmsghdr: length, type, flags, sequence, port
+_ATTRIBUTE = Struct("HH")  # rtattr: length, type
+_ADDRESS = Struct("B3xI")  # ifaddrmsg: family, interface
+_ROUTE = Struct("BB10x")  # rtmsg: family, length of the destination's prefix
+_INDEX = Struct("I")
+
+_NLMSG_ERROR, _NLMSG_DONE = 2, 3
+_RTM_GETADDR, _RTM_GETROUTE = 22, 26
+_NLM_F_REQUEST, _NLM_F_MULTI, _NLM_F_DUMP = 1, 2, 0x300
+_IFA_ADDRESS, _IFA_LOCAL = 1, 2
+_RTA_DST, _RTA_OIF = 1, 4
+
+
+def interface_for(host: str) -> str | None:
+    """Return the interface that has this numeric address, or else the one that leads to it."""
+    host, _, scope = host.partition("%")
+    address = ipaddress.ip_address(host)
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    if address.is_unspecified:
+        return None
+    if scope and not scope.isdigit():
+        return scope
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    try:
+        index = int(scope or 0) or _owner(family, address.packed) or _exit(family, address.packed)
+        return socket.if_indextoname(index) if index else None
+    except OSError:
+        # The interface has just gone, or a sandbox forbids netlink.
+        return None
+
+
+def _owner(family: int, packed: bytes) -> int | None:
+    for message in _ask(_RTM_GETADDR, _NLM_F_DUMP, _ADDRESS.pack(family, 0)):
+        attributes = _attributes(message[_ADDRESS.size :])
+        # On a point-to-point interface IFA_ADDRESS is the far end.
+        if attributes.get(_IFA_LOCAL, attributes.get(_IFA_ADDRESS)) == packed:
+            return int(_ADDRESS.unpack_from(message)[1])
+    return None
+
+
+def _exit(family: int, packed: bytes) -> int | None:
+    destination = _ATTRIBUTE.pack(_ATTRIBUTE.size + len(packed), _RTA_DST) + packed
+    for message in _ask(_RTM_GETROUTE, 0, _ROUTE.pack(family, 8 * len(packed)) + destination):
+        if index := _attributes(message[_ROUTE.size :]).get(_RTA_OIF):
+            return int(_INDEX.unpack(index)[0])
+    return None
+
+
+def _ask(kind: int, flags: int, body: bytes) -> Iterator[bytes]:
+    """Yield the kernel's replies. An error, such as that there is no route, yields none."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        header = _HEADER.pack(_HEADER.size + len(body), kind, flags | _NLM_F_REQUEST, 1, 0)
+        kernel.send(header + body)
+        while True:
+            data, offset = kernel.recv(65536), 0
+            while offset < len(data):
+                length, reply, reply_flags, _, _ = _HEADER.unpack_from(data, offset)
+                if reply in (_NLMSG_ERROR, _NLMSG_DONE):
+                    return
+                yield data[offset + _HEADER.size : offset + length]
+                if not reply_flags & _NLM_F_MULTI:
+                    return
+                offset += _aligned(length)
+
+
+def _attributes(data: bytes) -> dict[int, bytes]:
+    found, offset = {}, 0
+    while offset < len(data):
+        length, kind = _ATTRIBUTE.unpack_from(data, offset)
+        found[kind] = data[offset + _ATTRIBUTE.size : offset + length]
+        offset += _aligned(max(length, _ATTRIBUTE.size))
+    return found
+
+
+def _aligned(length: int) -> int:
+    return (length + 3) & ~3
