@@ -246,10 +246,10 @@ class Responder:
             return
         read = _Read(self._serial + 1, *wire.READ_BODY.unpack(body))
         self._admit(number, bool(read.length) or not self._extended)
+        source = self._source(read, 0)
+        if source is None:
+            return
         if read.length <= COPY_LIMIT and self._is_next():
-            source = self._source(read, 0)
-            if source is None:
-                return
             read.data = bytes(source)
         self.responses.append(read)
 
@@ -274,13 +274,20 @@ class Responder:
         unmasked = (wire.FETCH_ADD, 0, U64), (wire.COMPARE_SWAP, U64, U64)
         if address % 8 or (operation, mask, compare_mask) not in unmasked:
             self._refuse(atomic.serial, Cause.MALFORMED_MESSAGE)
-        elif not self._is_next() or self._run(atomic):
+        elif self._target(atomic) is not None:
+            if self._is_next():
+                self._run(atomic)
             self.responses.append(atomic)
 
-    def _run(self, atomic: _Atomic) -> bool:
+    def _target(self, atomic: _Atomic) -> memoryview | None:
         target = self._domain.remote(atomic.rkey, atomic.address, 8, REMOTE_ATOMIC)
         if target is None:
             self._refuse_access(atomic.serial, atomic.rkey, REMOTE_ATOMIC)
+        return target
+
+    def _run(self, atomic: _Atomic) -> bool:
+        target = self._target(atomic)
+        if target is None:
             return False
         (old,) = wire.HOST_WORD.unpack(target)
         if atomic.operation == wire.FETCH_ADD:
