@@ -1,0 +1,163 @@
+"""The provider over real loopback sockets."""
+
+import errno
+import os
+import resource
+import select
+import socket
+from contextlib import ExitStack, closing
+
+import pytest
+from soft.wiring import Memory, operation
+
+from anyrdma import RdmaError
+from anyrdma._model import provider as op
+from anyrdma._model.addresses import Address
+from anyrdma._model.provider import LinkChange, LinkEvent, QueueShape
+from anyrdma._soft import handshake
+from anyrdma._soft.provider import SoftProvider
+
+SHAPE = QueueShape(send_depth=64, receive_depth=64, elements=1, reads=4)
+
+
+class Bench:
+    def __init__(self, stack):
+        self.stack = stack
+        self.provider = self.own(SoftProvider())
+        self.channel = self.provider.channel
+        self.domain = self.provider.open_device(None).create_domain()
+        self.listener = self.own(self.provider.listen(Address("127.0.0.1", 0), 8))
+        self.events = []
+
+    def own(self, thing):
+        return self.stack.enter_context(closing(thing))
+
+    def readable(self, timeout=0):
+        return bool(select.select([self.channel], [], [], timeout)[0])
+
+    def turn(self):
+        assert self.readable(10)
+        for news in self.channel.fetch():
+            if isinstance(news, LinkEvent):
+                self.own(news.link)
+                self.events.append(news)
+
+    def wait(self, change):
+        while not (found := [event for event in self.events if event.change is change]):
+            self.turn()
+        self.events.remove(found[0])
+        return found[0]
+
+    def client(self):
+        return self.own(socket.create_connection(self.listener.local_address, 10))
+
+    def accept(self):
+        link = self.wait(LinkChange.REQUESTED).link
+        queue = link.create_queue_pair(self.domain, SHAPE)
+        link.accept(b"")
+        self.wait(LinkChange.ESTABLISHED)
+        return link, queue
+
+    def pair(self):
+        link = self.own(self.provider.resolve(self.listener.local_address))
+        queue = link.create_queue_pair(self.domain, SHAPE)
+        link.connect(b"")
+        accepted = self.accept()
+        self.wait(LinkChange.ESTABLISHED)
+        return link, queue, *accepted
+
+
+@pytest.fixture
+def bench():
+    before = os.listdir("/proc/self/fd")
+    with ExitStack() as stack:
+        yield Bench(stack)
+    assert len(os.listdir("/proc/self/fd")) <= len(before)
+
+
+def test_completions_outlive_a_plain_disconnection(bench):
+    link, sender, _, receiver = bench.pair()
+    receiver.post_receive(1, Memory(bench.domain, 8).segments())
+    receiver.post_receive(2, ())
+    sender.send_inline(1, b"", b"bye", False)
+    link.close()
+    assert bench.wait(LinkChange.ENDED).error is None
+    assert [completion[:3] for completion in receiver.poll()] == [(1, 0, 3), (2, 5, 0)]
+    assert receiver.failure() is None
+    assert not bench.readable()
+
+
+def test_closing_with_unread_input_delivers_what_tcp_has(bench):
+    client = bench.client()
+    client.sendall(handshake.request(4, False, b""))
+    link, queue = bench.accept()
+    queue.post(1, operation(op.WRITE, Memory(bench.domain, 8 * 65520)), False)
+    client.sendall(b"unread")
+    link.close()
+    client.sendall(b"late")
+    received = 0
+    while True:
+        bench.channel.fetch()
+        if not (data := client.recv(1 << 16)):
+            break
+        received += len(data)
+    assert received == 24 + 8 * 65540 + 36
+
+
+def test_a_completion_made_outside_fetch_wakes_the_channel(bench):
+    _, sender, _, receiver = bench.pair()
+    sender.send_inline(1, b"", b"", False)
+    bench.turn()
+    assert not bench.readable()
+    receiver.post_receive(1, ())
+    assert bench.readable()
+    assert bench.channel.fetch() == [receiver]
+
+
+def test_a_closed_link_is_never_reported(bench):
+    bench.provider.resolve(bench.listener.local_address).close()
+    assert not bench.channel.fetch()
+
+
+@pytest.mark.parametrize("greeting", [b"GET /", handshake.request(4, False, b"") + b"too soon"])
+def test_garbage_costs_only_its_own_link(bench, greeting):
+    client = bench.client()
+    arrived = bench.wait(LinkChange.ARRIVED)
+    client.sendall(greeting)
+    ended = bench.wait(LinkChange.ENDED)
+    assert (ended.link, ended.error.errno) == (arrived.link, errno.EPROTO)
+    bench.events.clear()
+    bench.pair()
+
+
+def test_half_a_message_is_no_plain_disconnection(bench):
+    client = bench.client()
+    client.sendall(handshake.request(4, False, b""))
+    _, queue = bench.accept()
+    client.sendall(b"\0\x20")
+    client.shutdown(socket.SHUT_WR)
+    assert "mid-message" in str(bench.wait(LinkChange.ENDED).error)
+    assert queue.failure()
+
+
+@pytest.mark.parametrize("spare_is_usable", [True, False])
+def test_running_out_of_descriptors_does_not_spin(bench, spare_is_usable):
+    bench.client()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    lowest_free = os.dup(bench.channel.fileno())
+    os.close(lowest_free)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free if spare_is_usable else 3, limits[1]))
+    try:
+        bench.turn()
+        bench.channel.fetch()
+        assert not bench.readable()
+        assert not bench.events
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    bench.pair()
+
+
+def test_a_port_that_is_taken(bench):
+    with pytest.raises(RdmaError) as caught:
+        bench.provider.listen(bench.listener.local_address, 8)
+    assert caught.value.errno == errno.EADDRINUSE
