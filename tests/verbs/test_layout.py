@@ -1,0 +1,146 @@
+"""The declarations, constants and packed formats agree with rdma-core's headers."""
+
+import os
+import re
+import shutil
+import struct
+import subprocess
+
+import pytest
+
+from anyrdma._model import provider
+from anyrdma._model.completions import WorkStatus
+from anyrdma._model.flags import Access
+from anyrdma._verbs.objects import abi, library, sockaddr
+
+INCLUDES = """
+#include <stddef.h>
+#include <infiniband/verbs.h>
+#include <rdma/rdma_cma.h>
+"""
+
+# Only the leading members of these are declared.
+PREFIXES = {
+    "ibv_device",
+    "ibv_context",
+    "ibv_context_ops",
+    "ibv_qp",
+    "ibv_port_attr",
+    "rdma_addr",
+    "rdma_route",
+    "rdma_cm_id",
+}
+
+SEND_HEAD = "wr_id next sg_list num_sge opcode send_flags"
+FORMATS = [
+    (abi.SGE, "ibv_sge", "addr length lkey"),
+    (abi.SEND_WR, "ibv_send_wr", f"{SEND_HEAD} imm_data wr.rdma.remote_addr wr.rdma.rkey"),
+    (
+        abi.ATOMIC_WR,
+        "ibv_send_wr",
+        f"{SEND_HEAD} wr.atomic.remote_addr wr.atomic.compare_add wr.atomic.swap wr.atomic.rkey",
+    ),
+    (abi.RECV_WR, "ibv_recv_wr", "wr_id next sg_list num_sge"),
+    (abi.WC, "ibv_wc", "wr_id status opcode byte_len imm_data wc_flags"),
+    (sockaddr.SOCKADDR_IN, "sockaddr_in", "sin_family sin_port sin_addr"),
+    (sockaddr.SOCKADDR_IN6, "sockaddr_in6", "sin6_family sin6_port sin6_addr sin6_scope_id"),
+]
+
+
+def unavailable(reason):
+    if os.environ.get("RDMA_LAB") == "1" or os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="module")
+def disagreements():
+    """Return a function that gives the compiler's complaints about {C expression: value}."""
+    compiler = shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
+    if compiler is None:
+        unavailable("there is no C compiler (cc, gcc or clang)")
+
+    def compile_claims(claims):
+        source = INCLUDES + "".join(
+            f'_Static_assert(({expression}) == {value}, "{expression} is not {value}");\n'
+            for expression, value in claims.items()
+        )
+        command = [compiler, "-fsyntax-only", "-x", "c", "-"]
+        result = subprocess.run(command, input=source, capture_output=True, text=True)
+        return result.stderr if result.returncode else ""
+
+    if compile_claims({}):
+        unavailable("rdma-core's headers are missing (libibverbs-dev and librdmacm-dev)")
+    return compile_claims
+
+
+def member_claims(name, path, offset, size):
+    claims = {f"offsetof(struct {name}, {path})": offset}
+    if size is not None:
+        claims[f"sizeof(((struct {name} *)0)->{path})"] = size
+    return claims
+
+
+def declared_members(ffi, ctype, prefix="", base=0):
+    for member, field in ctype.fields:
+        if member.startswith("_unused"):
+            continue
+        partial = field.type.cname.removeprefix("struct ") in PREFIXES
+        yield prefix + member, base + field.offset, None if partial else ffi.sizeof(field.type)
+        if field.type.kind == "union":
+            yield from declared_members(ffi, field.type, f"{prefix}{member}.", base + field.offset)
+
+
+def test_a_wrong_claim_is_noticed(disagreements):
+    assert "is not 17" in disagreements({"sizeof(struct ibv_sge)": 17})
+
+
+def test_declared_structures(disagreements):
+    ffi = library.declarations()
+    claims = {}
+    for name in ffi.list_types()[1]:
+        ctype = ffi.typeof(f"struct {name}")
+        if ctype.fields is None:
+            continue
+        relation = ">=" if name in PREFIXES else "=="
+        claims[f"sizeof(struct {name}) {relation} {ffi.sizeof(ctype)}"] = 1
+        for path, offset, size in declared_members(ffi, ctype):
+            claims |= member_claims(name, path, offset, size)
+    assert "offsetof(struct ibv_context_ops, post_send)" in claims
+    assert "offsetof(struct rdma_cm_event, param.conn)" in claims
+    assert not disagreements(claims)
+
+
+def test_packed_formats(disagreements):
+    claims = {}
+    for layout, name, members in FORMATS:
+        claims[f"sizeof(struct {name}) == {layout.size}"] = 1
+        places, seen = [], ""
+        for code in re.findall(r"\d*\D", layout.format):
+            seen += code
+            if not code.endswith("x"):
+                size = struct.calcsize(code)
+                places.append((struct.calcsize(seen) - size, size))
+        for path, (offset, size) in zip(members.split(), places, strict=True):
+            for expression, value in member_claims(name, path, offset, size).items():
+                claims[f"{expression} == {value}"] = 1
+    assert not disagreements(claims)
+    assert abi.SEND_WR_AND_SGE.size == abi.SEND_WR.size + abi.SGE.size
+    assert abi.RECV_WR_AND_SGE.size == abi.RECV_WR.size + abi.SGE.size
+
+
+def test_constants(disagreements):
+    claims = {name: value for name, value in vars(abi).items() if re.match("IBV_|RDMA_", name)}
+    claims |= {f"RDMA_CM_EVENT_{member.name}": member.value for member in abi.CmEventType}
+    claims |= {f"IBV_WC_{member.name}": member.value for member in WorkStatus}
+    claims |= {f"IBV_ACCESS_{member.name}": member.value for member in Access}
+    claims |= {
+        "IBV_WR_RDMA_WRITE": provider.WRITE,
+        "IBV_WR_RDMA_WRITE_WITH_IMM": provider.WRITE_WITH_IMMEDIATE,
+        "IBV_WR_SEND": provider.SEND,
+        "IBV_WR_SEND_WITH_IMM": provider.SEND_WITH_IMMEDIATE,
+        "IBV_WR_RDMA_READ": provider.READ,
+        "IBV_WR_ATOMIC_CMP_AND_SWP": provider.COMPARE_SWAP,
+        "IBV_WR_ATOMIC_FETCH_AND_ADD": provider.FETCH_ADD,
+    }
+    assert not disagreements(claims)
