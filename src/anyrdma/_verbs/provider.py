@@ -15,7 +15,7 @@ from .objects import abi
 from .objects.cm_channel import CmChannel, CmEvent
 from .objects.cm_id import CmId
 from .objects.context import Context
-from .objects.failures import no_device
+from .objects.failures import failed, no_device
 
 _EVENTS_PER_FETCH = 64
 # The kernel allows no more.
@@ -85,6 +85,18 @@ class VerbsProvider:
         return link
 
     def listen(self, address: Address, backlog: int) -> VerbsListener:
+        try:
+            return self._listen(address, backlog)
+        except RdmaError as error:
+            if error.errno != errno.EADDRNOTAVAIL or not address.port:
+                raise
+        # Where either party is a wildcard, the kernel reports a taken port as it does a foreign
+        # address. Binding to any port tells the two apart.
+        with CmId(self._channel) as probe:
+            probe.bind(Address(address.host, 0))
+        raise failed(f"rdma_bind_addr for {address}", errno.EADDRINUSE)
+
+    def _listen(self, address: Address, backlog: int) -> VerbsListener:
         cm_id = CmId(self._channel)
         try:
             # The kernel could pick a port that another reusing id has, and listen would refuse it.
