@@ -13,7 +13,7 @@ _SOCKETS_PER_FETCH: Final = 64
 
 
 def system_error(call: str, error: OSError) -> RdmaError:
-    return RdmaError(error.errno, f"{call} (provider soft): {error.strerror or error}")
+    return RdmaError(error.errno, f"{call}: {error.strerror or error}")
 
 
 class SoftChannel:

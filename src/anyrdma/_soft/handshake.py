@@ -127,9 +127,7 @@ def reject(asked: Frame, private_data: bytes) -> bytes:
 def conclude(reply: Frame, reads: int, crc: bool) -> Terms:
     """Return the terms of the reply to :func:`request`, or raise if it refuses."""
     if reply.flags & _REJECT:
-        raise ConnectionRejectedError(
-            "the peer rejected the connection (provider soft)", reply.private_data
-        )
+        raise ConnectionRejectedError("the peer rejected the connection", reply.private_data)
     check_supported(reply)
     return Terms(
         extended=reply.flags & (_OFFER | _AGREE) == _AGREE,

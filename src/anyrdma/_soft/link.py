@@ -110,14 +110,17 @@ class SoftLink:
         if isinstance(error, RdmaError):
             return error
         if self._listener:
-            return system_error(f"accept from {self.remote_address}", error)
-        call = f"connect to {self.remote_address}"
+            return system_error("accept", error)
         if error.errno == errno.ECONNREFUSED:
-            reason = "nothing listens there with soft or iWARP"
-            return ConnectionRefusedError(error.errno, f"{call} (provider soft): {reason}")
+            return ConnectionRefusedError(error.errno, "nothing listens there with soft or iWARP")
+        if error.errno in (errno.ECONNRESET, errno.EPIPE):
+            return ConnectionRefusedError(
+                errno.ECONNREFUSED,
+                "the peer hung up without answering; it is closing, overloaded or no RDMA listener",
+            )
         if error.errno == errno.ETIMEDOUT:
-            return TimeoutError(error.errno, f"{call} (provider soft): the peer did not answer")
-        return system_error(call, error)
+            return TimeoutError(error.errno, "the peer did not answer")
+        return system_error("connect", error)
 
     def _on_connected(self, mask: int) -> None:
         assert self._socket
@@ -173,7 +176,7 @@ class SoftLink:
         reads = self._prepared("accept").shape.reads
         request = self._take_request("accept")
         if self._socket is None:
-            raise RdmaError(errno.ECONNRESET, "accept (provider soft): the peer has gone")
+            raise RdmaError(errno.ECONNRESET, "accept: the peer has gone")
         reply, terms = handshake.accept(request, reads, self.device.crc, private_data)
         try:
             self._socket.sendall(reply, socket.MSG_NOSIGNAL)
@@ -241,6 +244,8 @@ class SoftLink:
             self.device.lingerer.dismiss(sock, unsent, same_host)
 
     def close(self) -> None:
+        if self._request:
+            self.reject(b"")
         self._ended = True
         if self._queue_pair:
             self._queue_pair.disconnect()

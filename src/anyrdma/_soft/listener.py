@@ -24,7 +24,7 @@ class SoftListener:
         try:
             self._socket = _listen(address, backlog)
         except OSError as error:
-            raise system_error(f"listen on {address}", error) from None
+            raise system_error("listen", error) from None
         self.local_address = address_of(self._socket.getsockname())
         self._spare: int | None = None
         self._mask = 0
