@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 import logging
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Protocol
 
 import anyio
@@ -100,38 +100,37 @@ class Scope:
                 backend.stop()
 
 
-@contextmanager
-def unwrap_lone_exception() -> Iterator[None]:
-    """Undo the wrapping by a task group whose own tasks are not expected to fail."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        if len(group.exceptions) != 1:
-            raise
-        error = group.exceptions[0]
-        context = error.__context__
-        try:
-            raise error
-        finally:
-            # Raising here made the group its context.
-            error.__context__ = context
-            del error, context
-
-
 @asynccontextmanager
 async def open_scope(provider: str, spin: float) -> AsyncIterator[Scope]:
     scope = None
+    failure: BaseException | None = None
     try:
-        with unwrap_lone_exception():
-            async with anyio.create_task_group() as tasks:
-                scope = Scope(tasks, provider, spin)
-                try:
-                    yield scope
-                    await scope._close_gracefully()
-                finally:
-                    scope._abort()
+        async with anyio.create_task_group() as tasks:
+            scope = Scope(tasks, provider, spin)
+            try:
+                yield scope
+                await scope._close_gracefully()
+            except Exception as error:
+                # Kept by hand, since trio copies a group that passes through a nursery.
+                failure = error
+                raise
+            finally:
+                scope._abort()
+    except BaseExceptionGroup as group:
+        # Our own tasks do not fail, so a group of one is only the task group's wrapping.
+        if len(group.exceptions) != 1:
+            raise
+        failure = group.exceptions[0] if failure is None else failure
     finally:
         # Only now has the event loop let go of the descriptors.
         if scope is not None:
             for backend in scope._backends.values():
                 backend.close()
+
+    if failure is not None:
+        context = failure.__context__
+        try:
+            raise failure
+        finally:
+            failure.__context__ = context
+            del failure, context
