@@ -101,6 +101,7 @@ class Circuit:
         #: The id of the request whose failure is the cause.
         self.failed_id: int | None = None
         self._reaping = False
+        self._flushed_early = False
         self._lost: tuple[OSError | None] | None = None
         backend.routes[link] = self._on_link_event
         domain._circuits.add(self)
@@ -133,6 +134,10 @@ class Circuit:
         self._reaping = False
 
     def _note_failure(self, wr_id: int, status: WorkStatus) -> None:
+        if status is WorkStatus.WR_FLUSH_ERR and not self.established:
+            # iWARP flushes before the connection manager says why, so wait for its event.
+            self._flushed_early = True
+            return
         self._lost = self._lost or (None,)
         # A flush only shows that something else went wrong.
         if status is not WorkStatus.WR_FLUSH_ERR and self.cause is None and not self.ended:
@@ -167,6 +172,8 @@ class Circuit:
             self.local_address = self.link.local_address
             self.remote_address = self.link.remote_address
             self.changed.notify()
+            if self._flushed_early:
+                self.lose(None)
 
     def _on_link_event(self, event: LinkEvent) -> None:
         if event.change is LinkChange.ESTABLISHED:
