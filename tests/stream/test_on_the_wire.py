@@ -1,6 +1,7 @@
 """The kernel's counters show what a stream did to the lab's devices."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import anyio
@@ -18,8 +19,9 @@ def cable_bytes(target):
 
 
 def rxe_counters(name):
-    paths = (f"/sys/class/infiniband/rxe{end}/ports/1/hw_counters/{name}" for end in (0, 1))
-    return [int(Path(path).read_text()) for path in paths]
+    # Not from sysfs, which repeats its last answer for some milliseconds.
+    commands = (["rdma", "-j", "statistic", "show", "link", f"rxe{end}/1"] for end in (0, 1))
+    return [json.loads(subprocess.check_output(command))[0][name] for command in commands]
 
 
 async def test_the_bytes_cross_the_cable_between_two_queue_pairs(target):
