@@ -10,7 +10,16 @@ import anyio
 import pytest
 from anyio.abc import SocketAttribute
 
-from anyrdma import Access, Options, ReceiveWorkRequest, SendWorkRequest, open_fabric
+from anyrdma import (
+    Access,
+    Options,
+    ReadWorkRequest,
+    ReceiveWorkRequest,
+    RemoteMemoryRegion,
+    SendWorkRequest,
+    WorkError,
+    open_fabric,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -227,3 +236,42 @@ async def test_a_group_from_the_body_is_not_unwrapped():
         async with open_fabric("soft"):
             raise group
     assert caught.value is group
+
+
+async def test_a_normal_exit_finishes_posted_work_before_either_end_disconnects(pair, target):
+    size = 2**20 if target.slow else 2**25
+    destination = bytearray(size)
+    async with pair() as (a, b):
+        source = await b.register(b"x" * size, Access.REMOTE_READ)
+        sink = await a.register(destination)
+        pending = await a.post(ReadWorkRequest(sink.scatter(), source.remote))
+    assert (await pending.wait()).byte_length == size
+    assert destination == b"x" * size
+
+
+async def test_a_busy_region_lets_an_exception_through_and_goes_with_its_work(pair):
+    buffer = bytearray(4)
+    async with pair() as (a, b):
+        with pytest.raises(BodyError):  # noqa: PT012
+            async with await b.register(buffer) as region:
+                pending = await b.post(ReceiveWorkRequest(region.scatter()))
+                raise BodyError
+        with pytest.raises(BufferError):
+            buffer.clear()
+        await a.send(b"last")
+        await pending.wait()
+        assert buffer == b"last"
+        buffer.clear()
+
+
+async def test_a_failed_helper_lets_go_of_its_buffer_without_garbage_collection(pair):
+    buffer = bytearray(100_000)
+    gc.disable()
+    try:
+        async with pair() as (a, _):
+            with suppress(WorkError):
+                await a.read_into(buffer, RemoteMemoryRegion(4096, len(buffer), 0x1234))
+                pytest.fail("a READ with an invented key succeeded")
+            buffer.clear()
+    finally:
+        gc.enable()

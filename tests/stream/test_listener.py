@@ -174,3 +174,9 @@ async def test_serve_propagates_other_errors_and_aborts_the_stream(target):
             await listener.serve(handler)
         with pytest.raises(BrokenResourceError):
             await client.receive()
+
+
+async def test_serve_returns_if_the_listener_was_closed_before_it_started(target):
+    async with listening(target) as (_, listener, _):
+        await listener.aclose()
+        assert await listener.serve(echo) is None

@@ -11,6 +11,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._model import provider
 from .._model.completions import Message, WorkCompletion
+from .._model.errors import busy
 from .._model.flags import Access, Capability
 from .._model.provider import READ, RECEIVE
 from .._model.regions import MemoryRegion, RemoteMemoryRegion, flat_view
@@ -140,7 +141,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             check_regions(circuit, batch._regions)
             check_capabilities(circuit, batch._opcodes)
             if batch._running:
-                raise anyio.BusyResourceError("running")
+                raise busy("the batch is running already; wait for it, or make a second one")
         elif READ in batch._opcodes:
             check_regions(circuit, batch._regions)
 
@@ -231,11 +232,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         try:
             if self._inbox is not None:
                 self._inbox.signal.notify()
-            if self._sends.unfinished:
-                with anyio.move_on_after(circuit.options.close_timeout):
-                    for pending in list(self._sends.unfinished):
-                        while not pending._done:
-                            await circuit.pump.wait(pending._signal, circuit)
+            await self._sends.aclose()
             circuit.end()
             await (circuit.domain.aclose() if circuit.owns_domain else checkpoint())
         finally:

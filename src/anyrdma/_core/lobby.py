@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import NamedTuple
 
@@ -124,9 +124,11 @@ class Lobby:
         if self.closed:
             raise ClosedResourceError("the listener is closed")
 
-    def take(self) -> Request:
+    def take(self, postponed_hosts: Collection[str] = ()) -> Request:
         """Hand over the oldest request, which the caller must accept, reject or release."""
-        return self._requests.pop(next(iter(self._requests)))
+        requests = self._requests.values()
+        preferred = (r for r in requests if r.link.remote_address.host not in postponed_hosts)
+        return self._requests.pop(next(preferred, next(iter(requests))).link)
 
     def _on_event(self, backend: Backend, event: LinkEvent) -> None:
         link = event.link

@@ -28,6 +28,8 @@ class Stage(enum.Enum):
     """The order in which a scope closes things."""
 
     LISTENERS = enum.auto()
+    # Both ends of a connection may be here, so all work finishes before either disconnects.
+    WORK = enum.auto()
     STREAMS = enum.auto()
     CONNECTIONS = enum.auto()
     DOMAINS = enum.auto()

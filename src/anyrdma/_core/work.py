@@ -14,6 +14,7 @@ from .._model.provider import Completion
 from .circuit import Circuit
 from .plan import Batch
 from .pump import Signal
+from .scope import Stage
 
 
 @final
@@ -27,7 +28,7 @@ class PendingWork:
         "_batch",
         "_completed",
         "_done",
-        "_error",
+        "_failed",
         "_last",
         "_length",
         "_posted",
@@ -46,7 +47,7 @@ class PendingWork:
         self._length = 0 if queue.receives else batch._length
         self._last: Completion | None = None
         self._done = False
-        self._error: Exception | None = None
+        self._failed = False
         self._signal = Signal()
 
     @property
@@ -67,8 +68,9 @@ class PendingWork:
         return self._result()
 
     def _result(self) -> WorkCompletion:
-        if self._error is not None:
-            raise self._error
+        if self._failed:
+            # Made afresh: a stored one would form a cycle that holds the caller's buffers.
+            raise self._queue.error_for(self)
         if self._last is None:
             return WorkCompletion(self._length)
         return WorkCompletion(self._length, self._last[3], self._last[4])
@@ -86,7 +88,7 @@ class PendingWork:
             queue.advance()
 
     def __repr__(self) -> str:
-        state = "in flight" if not self._done else "failed" if self._error else "done"
+        state = "in flight" if not self._done else "failed" if self._failed else "done"
         return f"<PendingWork of {len(self._batch)} requests, {state}>"
 
 
@@ -101,7 +103,10 @@ class WorkQueue:
         self.unfinished: dict[PendingWork, None] = {}
         #: Work with steps still to post. It takes turns, a step at a time.
         self.backlog: deque[PendingWork] = deque()
+        self._ended_by_close = False
         circuit.on_end.append(self._fail_all)
+        if not receives:
+            circuit.scope.own(self, Stage.WORK)
 
     def start(self, batch: Batch) -> PendingWork:
         work = PendingWork(self, batch)
@@ -144,13 +149,15 @@ class WorkQueue:
                 backlog.clear()
                 circuit.lose(error)
 
-    def finish(self, work: PendingWork, error: Exception | None = None) -> None:
+    def finish(self, work: PendingWork, *, failed: bool = False) -> None:
         del self.unfinished[work]
         batch = work._batch
         batch._running = False
         for region in batch._regions:
             region._users -= 1
-        work._error = error
+            if region._domain is None and not region._users:
+                self.circuit.domain._release_now(region)
+        work._failed = failed
         work._done = True
         work._signal.notify()
 
@@ -188,12 +195,30 @@ class WorkQueue:
                     )
                 )
 
+    async def aclose(self) -> None:
+        """Let what is unfinished finish, and end the circuit if that outlasts its timeout."""
+        circuit = self.circuit
+        if not self.unfinished:
+            return
+        with anyio.move_on_after(circuit.options.close_timeout):
+            for work in list(self.unfinished):
+                while not work._done:
+                    await circuit.pump.wait(work._signal, circuit)
+            return
+        circuit.closed = True
+        circuit.end()
+
+    def _abort(self) -> None:
+        """Do nothing: the work ends with its connection."""
+
     def _fail_all(self) -> None:
+        self.circuit.scope.disown(self)
+        self._ended_by_close = self.circuit.closed
         self.backlog.clear()
         for work in list(self.unfinished):
-            self.finish(work, self._error_for(work))
+            self.finish(work, failed=True)
 
-    def _error_for(self, work: PendingWork) -> Exception:
+    def error_for(self, work: PendingWork) -> Exception:
         circuit, batch = self.circuit, work._batch
         cause = circuit.cause
         if isinstance(cause, WorkError) and circuit.failed_id is not None:
@@ -202,7 +227,7 @@ class WorkQueue:
                 request = batch._requests[position]
                 which = f" (number {position} of {batch._count})" if batch._count > 1 else ""
                 return WorkError(f"{request!r}{which} failed with {cause}", cause.status, request)
-        if circuit.closed:
+        if self._ended_by_close:
             return circuit.unusable()
 
         finished = work._steps[work._completed - 1][0] + 1 if work._completed else batch._first_id

@@ -8,10 +8,11 @@ from operator import index
 from pickle import PickleBuffer
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, final
 
-from anyio import BusyResourceError, ClosedResourceError
+from anyio import ClosedResourceError
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
+from .errors import busy
 from .flags import Access
 from .provider import Registration, Segment
 
@@ -273,9 +274,19 @@ class MemoryRegion(AsyncResource):
         """
         if self._domain is not None:
             if self._users:
-                raise BusyResourceError("using")
+                raise busy(
+                    "posted work still uses the memory region; wait for it, "
+                    "or close its connection first"
+                )
             await self._release(self)
         await checkpoint()
+
+    async def __aexit__(self, exc_type: object, exc_value: object, traceback: object) -> None:
+        if exc_type is not None and self._users:
+            # Raising would replace that exception. The last piece of work releases the region.
+            self._domain = None
+        else:
+            await self.aclose()
 
     def _check_open(self) -> None:
         if self._domain is None:

@@ -78,7 +78,6 @@ class RdmaListener(Listener[RdmaStream]):
         :param task_group: where handlers run, to outlive this call. Without one, this returns
             once its handlers have.
         """
-        self._lobby.check_open()
         async with AsyncExitStack() as stack:
             if task_group is None:
                 task_group = await stack.enter_async_context(anyio.create_task_group())
@@ -116,7 +115,9 @@ class RdmaListener(Listener[RdmaStream]):
                 self._ready.clear()
                 self._signal.notify()
             while lobby.has_requests and self._held() < self._options.backlog:
-                self._begin_handshake(lobby.take())
+                # One host's silent connections must not all go ahead of another host's.
+                hosts = {pipe.circuit.remote_address.host for pipe in self._handshakes}
+                self._begin_handshake(lobby.take(hosts))
         finally:
             self._admitting = False
 
