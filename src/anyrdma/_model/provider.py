@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Protocol, TypeAlias
 
 from .addresses import Address
+from .endpoint import Endpoint
 from .flags import Access, Capability
 
 # The values are those of enum ibv_wr_opcode.
@@ -245,6 +246,20 @@ class Link(Protocol):
         """
 
 
+class DirectLink(Link, Protocol):
+    """A link that is made out of band, by ``join``, and never by ``connect`` or ``accept``.
+
+    Its addresses are the IP addresses that the GIDs stand for, or else ``::``, with port 0.
+    """
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Known once the link has its queue pair."""
+
+    def join(self, peer: Endpoint) -> None:
+        """Make the queue pair ready to send, without waiting for the peer. No event follows."""
+
+
 class Listener(Protocol):
     @property
     def local_address(self) -> Address: ...
@@ -266,6 +281,14 @@ class Provider(Protocol):
 
     def resolve(self, address: Address) -> Link:
         """Start to find the route to a peer. RESOLVED or ENDED follows."""
+
+    def open_direct(
+        self, device: Device, host: str | None, port: int | None, gid_index: int | None, psn: int
+    ) -> DirectLink:
+        """Start a link out of band. ``host`` is a local address, or a peer's to route to.
+
+        What is ``None`` is chosen: an active port, and the GID of ``host`` or a routable one.
+        """
 
     def listen(self, address: Address, backlog: int) -> Listener:
         """Listen on one address family. An address that is taken is ``errno.EADDRINUSE``."""

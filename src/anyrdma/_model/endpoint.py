@@ -1,0 +1,58 @@
+"""The address of a queue pair, for connecting out of band."""
+
+from __future__ import annotations
+
+import struct
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+from .regions import flat_view, unpack_record, unsigned
+
+if TYPE_CHECKING:
+    from .regions import Buffer
+
+_FORMAT = struct.Struct(">2sBxIIHH16s")
+_MAGIC = b"EP"
+_VERSION = 1
+
+#: In the order of ``enum ibv_mtu``, which counts from 1.
+MTUS = (256, 512, 1024, 2048, 4096)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Endpoint:
+    """What a peer needs in order to connect to a queue pair without RDMA CM."""
+
+    #: The length of what :meth:`to_bytes` returns.
+    SIZE: ClassVar[int] = _FORMAT.size
+
+    qp_number: int
+    #: The sequence number of the first packet that this side sends.
+    psn: int
+    #: The address on InfiniBand.
+    lid: int = 0
+    #: The address on RoCE: 16 bytes, in network order.
+    gid: bytes = bytes(16)
+    #: In bytes. The smaller of the two sides' is used.
+    mtu: int = 1024
+
+    def __post_init__(self) -> None:
+        for name, bits in ("qp_number", 24), ("psn", 24), ("lid", 16), ("mtu", 16):
+            object.__setattr__(self, name, unsigned(name, getattr(self, name), bits))
+        object.__setattr__(self, "gid", flat_view(self.gid).tobytes())
+        if len(self.gid) != 16:
+            raise ValueError(f"gid must have 16 bytes, not {len(self.gid)}")
+        if self.mtu not in MTUS:
+            raise ValueError(f"mtu must be one of {MTUS} bytes, not {self.mtu}")
+
+    def to_bytes(self) -> bytes:
+        """Serialize, to tell the peer."""
+        return _FORMAT.pack(
+            _MAGIC, _VERSION, self.qp_number, self.psn, self.lid, self.mtu, self.gid
+        )
+
+    @classmethod
+    def from_bytes(cls, data: Buffer) -> Endpoint:
+        """Read what :meth:`to_bytes` wrote. Anything after it is ignored."""
+        qp_number, psn, lid, mtu, gid = unpack_record(cls.__name__, _FORMAT, _MAGIC, _VERSION, data)
+        return cls(qp_number=qp_number, psn=psn, lid=lid, gid=gid, mtu=mtu)
