@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -14,8 +15,10 @@ from .._model.completions import Message, WorkCompletion
 from .._model.errors import busy
 from .._model.flags import Access, Capability
 from .._model.provider import READ, RECEIVE
-from .._model.regions import MemoryRegion, RemoteMemoryRegion, flat_view
+from .._model.regions import MemoryRegion, RemoteMemoryRegion, ScatterElement, flat_view
 from .._model.requests import (
+    CompareSwapWorkRequest,
+    FetchAddWorkRequest,
     ReadWorkRequest,
     SendWorkRequest,
     WorkRequest,
@@ -194,6 +197,22 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 ReadWorkRequest(region.scatter(*piece), remote.sub_region(*piece))
                 for piece in self._pieces(len(view))
             )
+
+    async def fetch_add(self, remote: RemoteMemoryRegion, add: int) -> int:
+        """Add to the peer's 64-bit word, and return its old value."""
+        return await self._atomic(lambda old: FetchAddWorkRequest(old, remote, add))
+
+    async def compare_swap(self, remote: RemoteMemoryRegion, expected: int, desired: int) -> int:
+        """Set the peer's 64-bit word to ``desired`` if it is ``expected``; return its old value."""
+        return await self._atomic(
+            lambda old: CompareSwapWorkRequest(old, remote, expected, desired)
+        )
+
+    async def _atomic(self, make_request: Callable[[ScatterElement], WorkRequest]) -> int:
+        old = memoryview(bytearray(8))
+        async with self._staging.region_for(old, incoming=True) as region:
+            await self.execute(make_request(region.scatter(0, 8)))
+        return int.from_bytes(old, sys.byteorder)
 
     def _pieces(self, length: int) -> list[tuple[int, int]]:
         """Cut ``length`` into offsets and lengths that the device can move in one request."""

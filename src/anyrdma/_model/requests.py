@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import index
 from typing import Self, TypeAlias, TypeVar, final
 
 from . import provider
@@ -142,3 +143,52 @@ class ReadWorkRequest(WorkRequest):
         self._regions, segments, length = _unpack(scatter, ScatterElement)
         check_remote(remote, length)
         self._operation = (READ, segments, length, remote._address, remote._rkey, 0, 0)
+
+
+def _atomic(
+    opcode: int, scatter: Scatter, remote: RemoteMemoryRegion, operand: int, swap: int
+) -> tuple[tuple[MemoryRegion, ...], Operation]:
+    regions, segments, length = _unpack(scatter, ScatterElement)
+    if length != 8 or len(segments) != 1:
+        raise ValueError(
+            f"an atomic's old value needs one scatter element of 8 bytes, not {length} bytes "
+            f"in {len(segments)}; pass region.scatter(offset, 8)"
+        )
+    check_remote(remote, length)
+    if remote._address % 8:
+        raise ValueError(
+            f"an atomic's remote address must be aligned to 8 bytes, "
+            f"and {remote._address:#x} is not"
+        )
+    return regions, (opcode, segments, length, remote._address, remote._rkey, operand, swap)
+
+
+@final
+class FetchAddWorkRequest(WorkRequest):
+    """Add to the 64-bit word at the start of ``remote``, and put its old value in ``scatter``.
+
+    The word is unsigned and in host order, and wraps around. ``add`` may be negative.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, scatter: Scatter, remote: RemoteMemoryRegion, add: int) -> None:
+        add = index(add)
+        add = unsigned("add", add + (1 << 64) if -(1 << 63) <= add < 0 else add, 64)
+        self._regions, self._operation = _atomic(provider.FETCH_ADD, scatter, remote, add, 0)
+
+
+@final
+class CompareSwapWorkRequest(WorkRequest):
+    """Set the 64-bit word at the start of ``remote`` to ``desired``, if it is ``expected``.
+
+    Either way its old value is put in ``scatter``. The word is unsigned and in host order.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self, scatter: Scatter, remote: RemoteMemoryRegion, expected: int, desired: int
+    ) -> None:
+        operands = unsigned("expected", expected, 64), unsigned("desired", desired, 64)
+        self._regions, self._operation = _atomic(provider.COMPARE_SWAP, scatter, remote, *operands)
