@@ -11,6 +11,9 @@ PUBLIC = """
     RdmaError RdmaListener RdmaStream ReadWorkRequest ReceiveWorkRequest RemoteMemoryRegion
     ScatterElement SendWorkRequest UnsupportedError WorkCompletion WorkError WorkRequest WorkStatus
     WriteWorkRequest connect listen open_fabric
+    CompareSwapWorkRequest DeviceInfo DeviceLimits Endpoint FetchAddWorkRequest GidEntry GidType
+    LinkLayer PortInfo PortState PreparedConnection ProviderChoice Transport choose_provider devices
+    exchange_endpoints
 """
 
 

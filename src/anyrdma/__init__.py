@@ -1,19 +1,34 @@
 """RDMA for Python with structured concurrency."""
 
 from ._core.accepting import Acceptor, IncomingConnection
+from ._core.addressing import ProviderChoice, choose_provider
 from ._core.attributes import RdmaAttribute
 from ._core.connecting import OutgoingConnection
 from ._core.connection import Connection
 from ._core.domain import Domain
+from ._core.handshake import PreparedConnection, exchange_endpoints
 from ._core.plan import Batch
 from ._core.work import PendingWork
 from ._fabric import Fabric, connect, listen, open_fabric
 from ._model.completions import Message, WorkCompletion, WorkStatus
+from ._model.devices import (
+    DeviceInfo,
+    DeviceLimits,
+    GidEntry,
+    GidType,
+    LinkLayer,
+    PortInfo,
+    PortState,
+    Transport,
+)
+from ._model.endpoint import Endpoint
 from ._model.errors import ConnectionRejectedError, RdmaError, UnsupportedError, WorkError
 from ._model.flags import Access, Capability
 from ._model.options import Options
 from ._model.regions import GatherElement, MemoryRegion, RemoteMemoryRegion, ScatterElement
 from ._model.requests import (
+    CompareSwapWorkRequest,
+    FetchAddWorkRequest,
     ReadWorkRequest,
     ReceiveWorkRequest,
     SendWorkRequest,
@@ -28,17 +43,29 @@ __all__ = [
     "Access",
     "Batch",
     "Capability",
+    "CompareSwapWorkRequest",
     "Connection",
     "ConnectionRejectedError",
+    "DeviceInfo",
+    "DeviceLimits",
     "Domain",
+    "Endpoint",
     "Fabric",
+    "FetchAddWorkRequest",
     "GatherElement",
+    "GidEntry",
+    "GidType",
     "IncomingConnection",
+    "LinkLayer",
     "MemoryRegion",
     "Message",
     "Options",
     "OutgoingConnection",
     "PendingWork",
+    "PortInfo",
+    "PortState",
+    "PreparedConnection",
+    "ProviderChoice",
     "RdmaAttribute",
     "RdmaError",
     "RdmaListener",
@@ -48,13 +75,16 @@ __all__ = [
     "RemoteMemoryRegion",
     "ScatterElement",
     "SendWorkRequest",
+    "Transport",
     "UnsupportedError",
     "WorkCompletion",
     "WorkError",
     "WorkRequest",
     "WorkStatus",
     "WriteWorkRequest",
+    "choose_provider",
     "connect",
+    "exchange_endpoints",
     "listen",
     "open_fabric",
 ]

@@ -17,6 +17,7 @@ from ._core.circuit import Circuit
 from ._core.connecting import OutgoingConnection, backend_for, find_route
 from ._core.connection import Connection
 from ._core.domain import Domain
+from ._core.handshake import PreparedConnection, prepare
 from ._core.lobby import places_to_listen
 from ._core.scope import Scope, open_scope
 from ._model.addresses import Address
@@ -99,6 +100,31 @@ class Fabric:
         options = check_settings(self._scope, options, domain)
         places = await places_to_listen(self._scope, host, port, domain)
         return Acceptor(self._scope, places, options, domain)
+
+    async def prepare_handshake(
+        self,
+        device: str | None = None,
+        address: Host | None = None,
+        device_port: int | None = None,
+        gid_index: int | None = None,
+        psn: int | None = None,
+        options: Options | None = None,
+        domain: Domain | None = None,
+    ) -> PreparedConnection:
+        """Prepare a connection that is made by swapping endpoints, without RDMA CM.
+
+        :param device: the device's name. By default, the domain's, the address's or the first.
+        :param address: a local address, or the peer's, which picks the device and the GID.
+            On ``soft`` the default is loopback, so two hosts need it.
+        :param device_port: by default the first that is active
+        :param gid_index: by default, on RoCE, a routable RoCE v2 GID
+        :param psn: the first packet sequence number. By default it is random.
+        :raises UnsupportedError: on an iWARP device, which connects only through RDMA CM
+        """
+        options = check_settings(self._scope, options, domain)
+        return await prepare(
+            self._scope, device, address, device_port, gid_index, psn, options, domain
+        )
 
     async def open_domain(self, device: str | None = None, address: Host | None = None) -> Domain:
         """Open a protection domain that connections can share.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ipaddress
 import os
 import socket
+from dataclasses import dataclass
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -59,24 +60,52 @@ async def resolve(host: Host, port: int) -> list[Address]:
     return sorted(addresses, key=lambda address: address.family != socket.AF_INET)
 
 
-def provider_for(scope: Scope, address: Address | None) -> str:
+@dataclass(frozen=True, slots=True)
+class ProviderChoice:
+    """What :func:`choose_provider` returns."""
+
+    #: ``"verbs"`` or ``"soft"``.
+    provider: str
+    #: The RDMA device that the address is on or is routed through, if there is one.
+    device: str | None
+    #: Why, as a clause that can follow "because".
+    reason: str
+
+
+def _choose(setting: str, address: Address | None) -> ProviderChoice:
     """Apply the ``auto`` rule. No address, like a wildcard, stands for the whole host."""
+    device, names = None, discovery.device_names()
+    if not names:
+        reason = "this host has no RDMA device that supports reliable connections"
+    elif address is None or address.is_wildcard:
+        device, reason = names[0], f"this host has RDMA devices: {', '.join(names)}"
+    elif (device := discovery.device_for(address.host)) is not None:
+        reason = f"{address.host} is on, or routed through, the interface of {device}"
+    else:
+        reason = f"{address.host} is not on, or routed through, an RDMA device's interface"
+    if setting != "auto":
+        return ProviderChoice(setting, device, f"the provider is set to {setting}")
+    return ProviderChoice("soft" if device is None else "verbs", device, reason)
+
+
+async def choose_provider(host: Host | None = None, provider: str | None = None) -> ProviderChoice:
+    """Say which provider a fabric would take for ``host``, or for this whole machine, and why.
+
+    :param provider: as for :func:`open_fabric`
+    """
+    setting = provider_setting(provider)
+    await checkpoint()
+    return _choose(setting, None if host is None else (await resolve(host, 0))[0])
+
+
+def provider_for(scope: Scope, address: Address | None) -> str:
     if scope.provider != "auto":
         return scope.provider
-    if address is None or address.is_wildcard:
-        if discovery.device_names():
-            return "verbs"
-    elif discovery.device_for(address.host) is not None:
-        return "verbs"
-
-    if not scope.explained_soft:
+    choice = _choose("auto", address)
+    if choice.provider == "soft" and not scope.explained_soft:
         scope.explained_soft = True
-        if address is not None and discovery.device_names():
-            reason = f"{address.host} is not on, or routed through, an RDMA device's interface"
-        else:
-            reason = "this host has no RDMA device that supports reliable connections"
-        logger.info("using the soft provider (iWARP over TCP), because %s", reason)
-    return "soft"
+        logger.info("using the soft provider (iWARP over TCP), because %s", choice.reason)
+    return choice.provider
 
 
 async def find_device(scope: Scope, name: str | None, host: Host | None) -> tuple[Backend, Device]:

@@ -16,11 +16,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Final, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias
 
 from .addresses import Address
-from .endpoint import Endpoint
 from .flags import Access, Capability
+
+if TYPE_CHECKING:
+    from .endpoint import Endpoint
 
 # The values are those of enum ibv_wr_opcode.
 WRITE: Final = 0
@@ -257,7 +259,7 @@ class DirectLink(Link, Protocol):
         """Known once the link has its queue pair."""
 
     def join(self, peer: Endpoint) -> None:
-        """Make the queue pair ready to send, without waiting for the peer. No event follows."""
+        """Make the queue pair ready to send, without waiting for the peer or for an event."""
 
 
 class Listener(Protocol):

@@ -190,9 +190,11 @@ class SoftLink:
 
     def _establish(self, terms: Terms, private_data: bytes) -> None:
         assert self._socket
-        self._prepared("connect").start(self._socket, terms)
+        queue_pair = self._prepared("connect")
+        queue_pair.start(self._socket, terms)
         self._channel.watch(self._socket, EPOLLIN, self._on_traffic)
         self._channel.report(LinkEvent(LinkChange.ESTABLISHED, self, None, private_data))
+        queue_pair.transmit()
 
     def _on_traffic(self, mask: int) -> None:
         queue_pair = self._queue_pair

@@ -5,9 +5,10 @@ from typing import Final
 
 from .._model.addresses import Address
 from .._model.errors import UnsupportedError
-from .._model.provider import LinkChange, LinkEvent
+from .._model.provider import Device, LinkChange, LinkEvent
 from .channel import system_error
 from .device import SoftDevice
+from .direct import SoftDirectLink
 from .link import SoftLink
 from .listener import SoftListener
 
@@ -35,6 +36,15 @@ class SoftProvider:
         link = SoftLink(self._device, address)
         self.channel.report(LinkEvent(LinkChange.RESOLVED, link))
         return link
+
+    def open_direct(
+        self, device: Device, host: str | None, port: int | None, gid_index: int | None, psn: int
+    ) -> SoftDirectLink:
+        if port not in (None, 1):
+            raise ValueError(f"device_port is {port}, and soft has only port 1")
+        if gid_index not in (None, 0):
+            raise ValueError(f"gid_index is {gid_index}, and soft has only 0; pass address instead")
+        return SoftDirectLink(self._device, host or "127.0.0.1", psn)
 
     def listen(self, address: Address, backlog: int) -> SoftListener:
         return SoftListener(self._device, address, backlog)

@@ -84,6 +84,10 @@ class SoftQueuePair:
         #: Whether an inline SEND may skip the queues: the terms and the socket's state allow it.
         self._direct = False
 
+    def hold_until_started(self) -> None:
+        """Take requests already, for a link whose TCP connection is still to come."""
+        self._listening = True
+
     def start(self, socket: Socket, terms: Terms) -> None:
         self._socket = socket
         self._started = True
@@ -162,7 +166,7 @@ class SoftQueuePair:
             )
 
     def _submit(self, chain: Sequence[Work]) -> None:
-        if not (self._started or self._ended):
+        if not (self._started or self._ended or self._listening):
             raise RdmaError(errno.EINVAL, "post: the link is not established; connect it first")
         if len(chain) > self._send_room:
             raise RdmaError(errno.ENOMEM, "post: the send queue is full; poll it first")

@@ -1,0 +1,111 @@
+"""Connecting out of band: the program carries the endpoints, and RDMA CM takes no part."""
+
+from __future__ import annotations
+
+import secrets
+from typing import final
+
+import anyio
+from anyio.abc import AsyncResource, ByteStream
+from anyio.lowlevel import checkpoint
+
+from .._model.endpoint import Endpoint
+from .._model.options import Options
+from .._model.provider import DirectLink
+from .._model.regions import unsigned
+from .addressing import Host, find_device, resolve
+from .circuit import Circuit
+from .connection import Connection
+from .domain import Domain
+from .scope import Scope
+
+
+@final
+class PreparedConnection(AsyncResource):
+    """A connection that waits for its peer's endpoint.
+
+    :meth:`Fabric.prepare_handshake` makes it. Closing it closes the connection.
+    """
+
+    def __init__(self, link: DirectLink, connection: Connection) -> None:
+        self._link = link
+        self._connection = connection
+        self._endpoint = link.endpoint
+
+    @property
+    def connection(self) -> Connection:
+        """The connection, on which to register memory and post receives first."""
+        return self._connection
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """What to tell the peer."""
+        return self._endpoint
+
+    async def handshake(self, peer_endpoint: Endpoint) -> Connection:
+        """Make the connection ready to send. This does not wait for the peer to do the same.
+
+        If it fails, the connection is closed, since its queue pair may be half way through.
+        """
+        if not isinstance(peer_endpoint, Endpoint):
+            raise TypeError(
+                f"expected an Endpoint, not {type(peer_endpoint).__name__}; see Endpoint.from_bytes"
+            )
+        await checkpoint()
+        circuit = self._connection._circuit
+        if circuit.closed or circuit.ended:
+            raise circuit.unusable()
+        if circuit.established:
+            raise RuntimeError("handshake() has been called already")
+        try:
+            self._link.join(peer_endpoint)
+        except BaseException:
+            self._connection._abort()
+            raise
+        circuit.establish()
+        return self._connection
+
+    async def aclose(self) -> None:
+        await self._connection.aclose()
+
+
+async def prepare(
+    scope: Scope,
+    name: str | None,
+    address: Host | None,
+    port: int | None,
+    gid_index: int | None,
+    psn: int | None,
+    options: Options,
+    domain: Domain | None,
+) -> PreparedConnection:
+    port = None if port is None else unsigned("device_port", port, 8)
+    gid_index = None if gid_index is None else unsigned("gid_index", gid_index, 8)
+    psn = secrets.randbits(24) if psn is None else unsigned("psn", psn, 24)
+    await checkpoint()
+    local = None if address is None else (await resolve(address, 0))[0]
+    host = None if local is None or local.is_wildcard else local.host
+    if domain is None or name is not None:
+        backend, device = await find_device(scope, name, host if name is None else None)
+    else:
+        backend, device = domain._backend, domain._device
+    scope.check_open()
+    link = backend.provider.open_direct(device, host, port, gid_index, psn)
+    return PreparedConnection(link, Connection(Circuit(scope, backend, link, options, domain)))
+
+
+async def exchange_endpoints(stream: ByteStream, endpoint: Endpoint) -> Endpoint:
+    """Send ``endpoint`` over any byte stream, and return the one that the peer sends likewise.
+
+    Nothing beyond the peer's endpoint is read, so the stream can be used afterwards.
+
+    :raises ~anyio.IncompleteRead: if the stream ends first
+    """
+    await stream.send(endpoint.to_bytes())
+    data = b""
+    try:
+        while len(data) < Endpoint.SIZE:
+            data += await stream.receive(Endpoint.SIZE - len(data))
+    except anyio.EndOfStream:
+        raise anyio.IncompleteRead from None
+    return Endpoint.from_bytes(data)
