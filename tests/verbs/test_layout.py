@@ -22,9 +22,6 @@ INCLUDES = """
 # Only the leading members of these are declared.
 PREFIXES = {
     "ibv_device",
-    "ibv_context",
-    "ibv_context_ops",
-    "ibv_qp",
     "ibv_port_attr",
     "rdma_addr",
     "rdma_route",

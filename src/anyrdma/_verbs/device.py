@@ -92,9 +92,9 @@ class VerbsDevice:
         while True:
             try:
                 return QueuePair(
-                    cm_id,
                     domain,
                     completions,
+                    cm_id=cm_id,
                     send_depth=shape.send_depth,
                     receive_depth=shape.receive_depth,
                     elements=shape.elements,
@@ -120,12 +120,13 @@ class VerbsQueuePair:
         #: Why the link ended, if that was no plain disconnection.
         self.error: OSError | None = None
         # Bound methods, so that this class adds no call to the path of a message.
-        self.post = queues.post
-        self.encode = queues.encode
-        self.post_chain = queues.post_chain
-        self.send_inline = queues.send_inline
-        self.post_receive = queues.post_receive
-        self.poll = completions.poll
+        fast = queues._fast_path()
+        self.post = fast.post
+        self.encode = fast.encode
+        self.post_chain = fast.post_chain
+        self.send_inline = fast.send_inline
+        self.post_receive = fast.post_receive
+        self.poll = completions._poll_tuples
         self.arm = completions.arm
 
     def failure(self) -> OSError | None:
@@ -140,7 +141,7 @@ class VerbsQueuePair:
     def halt(self) -> None:
         """Stop the device from using any posted buffer."""
         with suppress(RdmaError):
-            self._queues.move_to_error()
+            self._queues.to_error()
 
     def detach(self) -> None:
         """Stop reporting on the device's channel."""

@@ -39,7 +39,7 @@ class CompletionQueue(Resource):
                 raise pinning_failed(call, ffi.errno)
         channel._queues[self._pointer] = self
 
-    def poll(self) -> list[Completion]:
+    def _poll_tuples(self) -> list[Completion]:
         """Remove and return every completion."""
         completions: list[Completion] = []
         while count := self._poll(self._pointer, self._batch, self._entries):

@@ -5,19 +5,6 @@
 
 struct ibv_device { void *_ops[2]; int node_type; int transport_type; char name[64]; };
 
-struct ibv_context_ops {
-    void *_unused0[11];
-    int (*poll_cq)(struct ibv_cq *, int, struct ibv_wc *);
-    int (*req_notify_cq)(struct ibv_cq *, int);
-    void *_unused1[12];
-    int (*post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
-    int (*post_recv)(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
-};
-
-struct ibv_context { struct ibv_device *device; struct ibv_context_ops ops; };
-
-struct ibv_qp { struct ibv_context *context; };
-
 struct rdma_addr { uint64_t src_storage[16], dst_storage[16]; };
 
 struct rdma_route { struct rdma_addr addr; };
@@ -31,6 +18,43 @@ struct rdma_cm_id {
 };
 
 /* The rest are complete, but for the unused members of rdma_cm_event.param. */
+
+struct ibv_context_ops {
+    void *_unused0[7];
+    struct ibv_mw *(*alloc_mw)(struct ibv_pd *, int);
+    void *_unused1;
+    int (*dealloc_mw)(struct ibv_mw *);
+    void *_unused2;
+    int (*poll_cq)(struct ibv_cq *, int, struct ibv_wc *);
+    int (*req_notify_cq)(struct ibv_cq *, int);
+    void *_unused3[7];
+    int (*post_srq_recv)(struct ibv_srq *, struct ibv_recv_wr *, struct ibv_recv_wr **);
+    void *_unused4[4];
+    int (*post_send)(struct ibv_qp *, struct ibv_send_wr *, struct ibv_send_wr **);
+    int (*post_recv)(struct ibv_qp *, struct ibv_recv_wr *, struct ibv_recv_wr **);
+    void *_unused5[5];
+};
+
+struct ibv_context {
+    struct ibv_device *device;
+    struct ibv_context_ops ops;
+    int cmd_fd, async_fd, num_comp_vectors;
+    pthread_mutex_t mutex;
+    void *abi_compat;
+};
+
+struct ibv_qp {
+    struct ibv_context *context;
+    void *qp_context;
+    struct ibv_pd *pd;
+    struct ibv_cq *send_cq, *recv_cq;
+    struct ibv_srq *srq;
+    uint32_t handle, qp_num;
+    int state, qp_type;
+    pthread_mutex_t mutex;
+    pthread_cond_t cond;
+    uint32_t events_completed;
+};
 
 struct ibv_device_attr {
     char fw_ver[64];
@@ -129,6 +153,9 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *, int, void *, struct ibv_comp_
 int ibv_destroy_cq(struct ibv_cq *);
 int ibv_get_cq_event(struct ibv_comp_channel *, struct ibv_cq **, void **);
 void ibv_ack_cq_events(struct ibv_cq *, unsigned int);
+struct ibv_qp *ibv_create_qp(struct ibv_pd *, struct ibv_qp_init_attr *);
+int ibv_destroy_qp(struct ibv_qp *);
+int ibv_query_qp(struct ibv_qp *, struct ibv_qp_attr *, int, struct ibv_qp_init_attr *);
 int ibv_modify_qp(struct ibv_qp *, struct ibv_qp_attr *, int);
 
 struct ibv_context **rdma_get_devices(int *);

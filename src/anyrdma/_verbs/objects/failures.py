@@ -40,6 +40,16 @@ def pinning_failed(call: str, code: int, remedy: str | None = None) -> RdmaError
     return failed(call, code, remedy)
 
 
+def post_failed(call: str, code: int, last_errno: int) -> RdmaError:
+    # siw returns negative errnos, or -1 and sets errno when its doorbell fails.
+    code = (last_errno or errno.EIO) if code == -1 else abs(code)
+    remedy = {
+        errno.ENOMEM: "the queue is full; reap completions first",
+        errno.EINVAL: "the connection is not established, or the device lacks this operation",
+    }.get(code)
+    return failed(call, code, remedy)
+
+
 def no_device(call: str, code: int, name: str | None = None) -> RdmaError:
     """Work out why rdma-core finds no usable device, or not the named one."""
     if code in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):

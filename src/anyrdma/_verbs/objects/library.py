@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import platform
 import struct
 import sys
 from importlib import resources
@@ -28,7 +29,13 @@ def declarations() -> Any:
     import cffi
 
     ffi = cffi.FFI()
-    ffi.cdef(resources.files(__package__).joinpath("declarations.h").read_text("ascii"))
+    # The one thing in these structures whose size differs between 64-bit systems.
+    wide = platform.machine() == "aarch64" and platform.libc_ver()[0] == "glibc"
+    sources = [f"typedef uint64_t pthread_mutex_t[{6 if wide else 5}], pthread_cond_t[6];"]
+    headers = [file for file in resources.files(__package__).iterdir() if file.name.endswith(".h")]
+    headers.sort(key=lambda file: (file.name != "declarations.h", file.name))
+    sources += [file.read_text("ascii") for file in headers]
+    ffi.cdef("\n".join(sources))
     return ffi
 
 

@@ -1,261 +1,78 @@
-"""Reliable connected queue pairs, and posting to them."""
+"""Queue pairs."""
 
 from __future__ import annotations
 
-import errno
-from collections.abc import Sequence
-from socket import htonl
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..._model.errors import RdmaError
-from ..._model.provider import COMPARE_SWAP, READ, SEND, Operation, Segment
-from . import abi
-from .abi import IBV_SEND_INLINE, IBV_SEND_SIGNALED
 from .completion_queue import CompletionQueue
-from .failures import failed, pinning_failed
+from .failures import pinning_failed
+from .fast_path import FastPath
 from .library import load
 from .protection_domain import ProtectionDomain
-from .resource import Resource
+from .queue_states import QueuePairType as QueuePairType
+from .queue_states import QueueStates
 
 if TYPE_CHECKING:
     from .cm_id import CmId
 
-_SEND_SIZE = abi.SEND_WR.size
-_RECEIVE_SIZE = abi.RECV_WR.size
-_SGE_SIZE = abi.SGE.size
-_STRIDE = abi.SEND_WR_AND_SGE.size
-_pack_send = abi.SEND_WR_AND_SGE.pack_into
-_pack_receive = abi.RECV_WR_AND_SGE.pack_into
-_pack_element = abi.SGE.pack_into
 
-
-class _Memory:
-    """Zeroed C memory that Python can pack into."""
-
-    __slots__ = ("address", "pointer", "view")
-
-    def __init__(self, size: int, pointer_type: str) -> None:
-        library = load()
-        block = library.ffi.new("char[]", size)
-        # The view is what keeps the block alive.
-        self.view = memoryview(library.ffi.buffer(block))
-        self.pointer = library.ffi.cast(pointer_type, block)
-        self.address = library.address_of(block)
-
-
-class Chain:
-    """Linked send requests, ready to post any number of times."""
-
-    __slots__ = ("_first", "_memory")
-
-    def __init__(self, memory: list[_Memory]) -> None:
-        self._memory = memory
-        self._first = memory[0].pointer
-
-
-class QueuePair(Resource):
-    """The queue pair of a CM id, which takes it through its states.
-
-    Posting does not hold the memory that a request names: its region does.
-    """
+class QueuePair(QueueStates):
+    """A send queue and a receive queue."""
 
     def __init__(
         self,
-        cm_id: CmId,
         domain: ProtectionDomain,
-        completions: CompletionQueue,
+        send_cq: CompletionQueue,
+        receive_cq: CompletionQueue | None = None,
         *,
-        send_depth: int,
-        receive_depth: int,
-        elements: int,
-        max_inline: int,
+        cm_id: CmId | None = None,
+        type: QueuePairType = QueuePairType.RC,
+        send_depth: int = 64,
+        receive_depth: int = 64,
+        elements: int = 1,
+        max_inline: int = 0,
     ) -> None:
-        ffi, _, cm = load()
+        ffi, verbs, cm = load()
+        receive_cq = receive_cq or send_cq
         self.context = context = domain.context
-        self._ffi = ffi
-        self._id = cm_id._pointer
-        attributes = ffi.new("struct ibv_qp_init_attr *")
-        attributes.send_cq = attributes.recv_cq = completions._pointer
-        attributes.cap = (send_depth, receive_depth, elements, elements, max_inline)
-        attributes.qp_type = abi.IBV_QPT_RC
-        with self._creating(completions, domain, cm_id):
-            if not context == completions.context == cm_id.context:
-                raise ValueError(
-                    f"the domain is on {context.name}, and the connection or its completion "
-                    f"queue is not; make all three on one device"
-                )
-            if self._id.qp:
+        self.type = QueuePairType(type)
+        self._cm_id = cm_id
+        self._fast: FastPath | None = None
+        parts = [part for part in (send_cq, receive_cq, domain, cm_id) if part is not None]
+        with self._creating(*parts):
+            if not context == send_cq.context == receive_cq.context or (
+                cm_id is not None and cm_id.context != context
+            ):
+                raise ValueError(f"the domain is on {context.name}, and the rest is not")
+            attributes = ffi.new("struct ibv_qp_init_attr *")
+            attributes.send_cq, attributes.recv_cq = send_cq._pointer, receive_cq._pointer
+            attributes.cap = (send_depth, receive_depth, elements, elements, max_inline)
+            attributes.qp_type = self.type
+            if cm_id is None:
+                self._pointer = verbs.ibv_create_qp(domain._pointer, attributes)
+            elif cm_id._pointer.qp:
                 raise ValueError("the CM id already has a queue pair")
-            if cm.rdma_create_qp(self._id, domain._pointer, attributes):
-                raise pinning_failed(
-                    f"rdma_create_qp on {context.name}",
-                    ffi.errno,
-                    "try a smaller send_depth, receive_depth or max_elements",
-                )
-        self._pointer = self._id.qp
-        #: The longest message that is copied while it is posted.
+            else:
+                cm.rdma_create_qp(cm_id._pointer, domain._pointer, attributes)
+                self._pointer = cm_id._pointer.qp
+            if not self._pointer:
+                raise pinning_failed(f"ibv_create_qp on {context.name}", ffi.errno)
+        self.number: int = self._pointer.qp_num
+        self.elements = elements
         self.max_inline: int = attributes.cap.max_inline_data
 
-        # ibv_post_send and ibv_post_recv are inline functions, which call these.
-        self._post_send = context._pointer.ops.post_send
-        self._post_recv = context._pointer.ops.post_recv
-        self._bad_send = ffi.new("struct ibv_send_wr **")
-        self._bad_receive = ffi.new("struct ibv_recv_wr **")
-
-        # Drivers copy a request as it is posted, so one of each kind serves for all. Its elements
-        # follow it; after a send's first element there is also room for inline bytes.
-        room = max(elements, 1) * _SGE_SIZE
-        send = _Memory(_SEND_SIZE + room + self.max_inline, "struct ibv_send_wr *")
-        self._send_view, self._send_request = send.view, send.pointer
-        self._send_elements = send.address + _SEND_SIZE
-        self._inline_address = send.address + _STRIDE
-        self._inline_view = send.view[_STRIDE : _STRIDE + self.max_inline]
-        receive = _Memory(_RECEIVE_SIZE + room, "struct ibv_recv_wr *")
-        self._receive_view, self._receive_request = receive.view, receive.pointer
-        self._receive_elements = receive.address + _RECEIVE_SIZE
-        # siw refuses a receive without elements, and takes such a READ's length from whatever was
-        # in the slot before. Elsewhere an empty element is the hazard: it can mean 2 GiB.
-        self._no_segments: tuple[Segment, ...] = ((0, 0, 0),) if context.is_iwarp else ()
-
-    def post(self, wr_id: int, operation: Operation, signalled: bool) -> None:
-        """Post one operation, inline if it fits."""
-        opcode, segments, length, remote, rkey, operand, _ = operation
-        flags = IBV_SEND_SIGNALED if signalled else 0
-        if len(segments) == 1 and opcode < COMPARE_SWAP:
-            if length <= self.max_inline and opcode < READ:
-                flags |= IBV_SEND_INLINE
-            address, _, lkey = segments[0]
-            _pack_send(
-                self._send_view, 0,
-                wr_id, 0, self._send_elements, 1, opcode, flags, operand and htonl(operand),
-                remote, rkey, address, length, lkey,
-            )  # fmt: skip
-        else:
-            self._pack(self._send_view, 0, wr_id, 0, self._send_elements, flags, operation)
-            self._pack_elements(self._send_view, _SEND_SIZE, segments)
-        if code := self._post_send(self._pointer, self._send_request, self._bad_send):
-            raise self._post_failed("ibv_post_send", code)
-
-    def encode(self, first_wr_id: int, operations: Sequence[Operation]) -> Chain:
-        """Link operations, with consecutive ids and only the last one signalled."""
-        if not operations:
-            raise ValueError("a chain needs at least one operation")
-        memory = _Memory(len(operations) * _STRIDE, "struct ibv_send_wr *")
-        held = [memory]
-        view, base, max_inline, pack = memory.view, memory.address, self.max_inline, _pack_send
-        offset, following, elements = 0, base + _STRIDE, base + _SEND_SIZE
-        last = len(operations) - 1 + first_wr_id
-        plain, inline = 0, IBV_SEND_INLINE
-        for wr_id, operation in enumerate(operations, first_wr_id):
-            opcode, segments, length, remote, rkey, operand, _ = operation
-            if wr_id == last:
-                following, plain = 0, IBV_SEND_SIGNALED
-                inline |= plain
-            if len(segments) == 1 and opcode < COMPARE_SWAP:
-                address, _, lkey = segments[0]
-                pack(
-                    view, offset,
-                    wr_id, following, elements, 1, opcode,
-                    inline if length <= max_inline and opcode < READ else plain,
-                    operand and htonl(operand), remote, rkey, address, length, lkey,
-                )  # fmt: skip
-            elif len(segments) <= 1:
-                self._pack(view, offset, wr_id, following, elements, plain, operation)
-                self._pack_elements(view, offset + _SEND_SIZE, segments)
-            else:
-                extra = _Memory(len(segments) * _SGE_SIZE, "void *")
-                held.append(extra)
-                self._pack(view, offset, wr_id, following, extra.address, plain, operation)
-                self._pack_elements(extra.view, 0, segments)
-            offset += _STRIDE
-            following += _STRIDE
-            elements += _STRIDE
-        return Chain(held)
-
-    def post_chain(self, chain: Chain) -> None:
-        """Post a chain. If this raises, a leading part may have been posted."""
-        if code := self._post_send(self._pointer, chain._first, self._bad_send):
-            raise self._post_failed("ibv_post_send", code)
-
-    def send_inline(
-        self, wr_id: int, header: bytes, payload: bytes | memoryview, signalled: bool
-    ) -> None:
-        """SEND at most ``max_inline`` unregistered bytes, which are copied at once."""
-        message = header + payload
-        length = len(message)
-        self._inline_view[:length] = message
-        _pack_send(
-            self._send_view, 0,
-            wr_id, 0, self._send_elements, 1 if length else len(self._no_segments), SEND,
-            IBV_SEND_INLINE | IBV_SEND_SIGNALED if signalled else IBV_SEND_INLINE,
-            0, 0, 0, self._inline_address, length, 0,
-        )  # fmt: skip
-        if code := self._post_send(self._pointer, self._send_request, self._bad_send):
-            raise self._post_failed("ibv_post_send", code)
-
-    def post_receive(self, wr_id: int, segments: tuple[Segment, ...]) -> None:
-        view = self._receive_view
-        if len(segments) == 1:
-            address, length, lkey = segments[0]
-            _pack_receive(view, 0, wr_id, 0, self._receive_elements, 1, address, length, lkey)
-        else:
-            count = len(segments or self._no_segments)
-            abi.RECV_WR.pack_into(view, 0, wr_id, 0, self._receive_elements, count)
-            self._pack_elements(view, _RECEIVE_SIZE, segments)
-        if code := self._post_recv(self._pointer, self._receive_request, self._bad_receive):
-            raise self._post_failed("ibv_post_recv", code)
-
-    def set_min_rnr_timer(self, code: int) -> None:
-        """Set how long the peer waits to resend when no receive is posted, as a 5-bit code."""
-        self._modify(abi.IBV_QP_MIN_RNR_TIMER, min_rnr_timer=code)
-
-    def move_to_error(self) -> None:
-        """Stop all traffic and flush what is posted."""
-        self._modify(abi.IBV_QP_STATE, qp_state=abi.IBV_QPS_ERR)
-
     def close(self) -> None:
-        self._post_send = self._post_recv = self._refuse
+        if self._fast is not None:
+            self._fast.disable(self._refuse)
         super().close()
 
+    def _fast_path(self) -> FastPath:
+        if self._fast is None:
+            self._fast = FastPath(self.context, self._pointer, self.elements, self.max_inline)
+        return self._fast
+
     def _destroy(self) -> None:
-        load().cm.rdma_destroy_qp(self._id)
-
-    def _modify(self, mask: int, **members: Any) -> None:
-        self._check_open()
-        attributes = self._ffi.new("struct ibv_qp_attr *", members)
-        if code := load().verbs.ibv_modify_qp(self._pointer, attributes, mask):
-            raise failed(f"ibv_modify_qp of {', '.join(members)} on {self.context.name}", code)
-
-    def _pack(
-        self,
-        view: memoryview,
-        offset: int,
-        wr_id: int,
-        following: int,
-        elements: int,
-        flags: int,
-        operation: Operation,
-    ) -> None:
-        """Pack any send request, without its elements."""
-        opcode, segments, length, remote, rkey, operand, swap = operation
-        head = (wr_id, following, elements, len(segments or self._no_segments), opcode)
-        if opcode >= COMPARE_SWAP:
-            abi.ATOMIC_WR.pack_into(view, offset, *head, flags, remote, operand, swap, rkey)
+        if self._cm_id is None:
+            load().verbs.ibv_destroy_qp(self._pointer)
         else:
-            if 0 < length <= self.max_inline and opcode < READ:
-                flags |= IBV_SEND_INLINE
-            abi.SEND_WR.pack_into(view, offset, *head, flags, htonl(operand), remote, rkey)
-
-    def _pack_elements(self, view: memoryview, offset: int, segments: tuple[Segment, ...]) -> None:
-        for segment in segments or self._no_segments:
-            _pack_element(view, offset, *segment)
-            offset += _SGE_SIZE
-
-    def _post_failed(self, call: str, code: int) -> RdmaError:
-        # siw returns negative errnos, or -1 and sets errno when its doorbell fails.
-        code = (self._ffi.errno or errno.EIO) if code == -1 else abs(code)
-        remedy = {
-            errno.ENOMEM: "the queue is full; reap completions first",
-            errno.EINVAL: "the connection is not established, or the device lacks this operation",
-        }.get(code)
-        return failed(f"{call} on {self.context.name}", code, remedy)
+            load().cm.rdma_destroy_qp(self._cm_id._pointer)
