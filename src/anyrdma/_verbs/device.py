@@ -30,7 +30,7 @@ class VerbsDevice:
 
     def __init__(self, context: Context) -> None:
         device = context.query_device()
-        ports = [context.query_port(port + 1) for port in range(device.phys_port_cnt)]
+        ports = [context.query_port(port + 1, gids=False) for port in range(device.phys_port_cnt)]
         iwarp = context.is_iwarp
         self.context = context
         self.name = context.name
@@ -42,7 +42,7 @@ class VerbsDevice:
             read_elements=1 if iwarp else max(1, min(device.max_sge_rd, device.max_sge)),
             # The connection manager has one byte for this, in which 255 means "the most".
             reads=min(device.max_qp_rd_atom, device.max_qp_init_rd_atom, 254),
-            message_size=min([2**31, *(port.max_msg_sz for port in ports if port.max_msg_sz)]),
+            message_size=min([2**31, *(port.max_message_size or 2**31 for port in ports)]),
             connect_private_data=255 if iwarp else 56,
             accept_private_data=255 if iwarp else 196,
             reject_private_data=255 if iwarp else 148,

@@ -12,6 +12,11 @@ SYSFS = Path("/sys/class")
 _RELIABLE_NODE_TYPES = ("1", "4")
 
 
+def has_devices() -> bool:
+    """Say whether the kernel has any RDMA device, of whatever kind."""
+    return bool(_list(SYSFS / "infiniband"))
+
+
 def device_names() -> list[str]:
     """Return the names of the devices that have reliable connections, sorted."""
     root = SYSFS / "infiniband"

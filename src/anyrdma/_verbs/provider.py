@@ -11,7 +11,6 @@ from .._model.errors import RdmaError
 from .._model.provider import LinkChange, LinkEvent, Provider
 from .device import VerbsDevice
 from .link import RESOLVE_TIMEOUT, VerbsLink, VerbsListener
-from .objects import abi
 from .objects.cm_channel import CmChannel, CmEvent
 from .objects.cm_id import CmId
 from .objects.context import Context
@@ -64,15 +63,10 @@ class VerbsProvider:
         return news
 
     def open_device(self, name: str | None) -> VerbsDevice:
-        contexts = [
-            context
-            for context in Context.all()
-            if context.transport in (abi.IBV_TRANSPORT_IB, abi.IBV_TRANSPORT_IWARP)
-            and name in (None, context.name)
-        ]
-        if not contexts:
+        context = Context.open(name)
+        if not context.is_reliable:
             raise no_device("open_device", errno.ENODEV, name)
-        return self.device_of(min(contexts, key=lambda each: (not _is_active(each), each.name)))
+        return self.device_of(context)
 
     def resolve(self, address: Address) -> VerbsLink:
         cm_id = CmId(self._channel)
@@ -138,11 +132,6 @@ class VerbsProvider:
             return None
         self._owners[request.id] = link
         return LinkEvent(LinkChange.REQUESTED, link, listener, request.private_data)
-
-
-def _is_active(context: Context) -> bool:
-    ports = range(1, context.query_device().phys_port_cnt + 1)
-    return any(context.query_port(port).state == abi.IBV_PORT_ACTIVE for port in ports)
 
 
 if TYPE_CHECKING:

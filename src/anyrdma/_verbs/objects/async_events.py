@@ -1,0 +1,217 @@
+"""Asynchronous events: what a device has to say outside of completions.
+
+A context is shared across the process, and the kernel gives each event to one reader. So whoever
+reads hands the event to every open channel of that context. Each is acknowledged at once, because
+destroying the object that it concerns waits for that without a timeout.
+
+A thread watches the context's descriptor while any channel is open. If each channel watched it
+instead, Linux's cap on paths through nested epolls would allow a process only 100 fabrics.
+"""
+
+from __future__ import annotations
+
+import enum
+import errno
+import os
+import select
+import threading
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from .context import Context
+from .failures import failed
+from .library import load
+from .resource import Resource, _live
+
+
+class AsyncEventType(enum.IntEnum):
+    """``enum ibv_event_type``."""
+
+    CQ_ERR = 0
+    QP_FATAL = 1
+    QP_REQ_ERR = 2
+    QP_ACCESS_ERR = 3
+    COMM_EST = 4
+    SQ_DRAINED = 5
+    PATH_MIG = 6
+    PATH_MIG_ERR = 7
+    DEVICE_FATAL = 8
+    PORT_ACTIVE = 9
+    PORT_ERR = 10
+    LID_CHANGE = 11
+    PKEY_CHANGE = 12
+    SM_CHANGE = 13
+    SRQ_ERR = 14
+    SRQ_LIMIT_REACHED = 15
+    QP_LAST_WQE_REACHED = 16
+    CLIENT_REREGISTER = 17
+    GID_CHANGE = 18
+    WQ_FATAL = 19
+
+
+_TYPES = {member.value: member for member in AsyncEventType}
+_PORT_EVENTS = frozenset(
+    {
+        AsyncEventType.PORT_ACTIVE,
+        AsyncEventType.PORT_ERR,
+        AsyncEventType.LID_CHANGE,
+        AsyncEventType.PKEY_CHANGE,
+        AsyncEventType.SM_CHANGE,
+        AsyncEventType.CLIENT_REREGISTER,
+        AsyncEventType.GID_CHANGE,
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class AsyncEvent:
+    """News of a device, a port or a queue. It has been acknowledged."""
+
+    type: AsyncEventType
+    #: With the events of a port.
+    port: int | None = None
+    #: The queue pair, completion queue or shared receive queue, if it is an open one of anyrdma's.
+    source: Resource | None = None
+
+
+# Guards the readers, and the events that wait in their channels.
+_lock = threading.Lock()
+_readers: dict[Context, _Reader] = {}
+
+
+class AsyncEventChannel(Resource):
+    """Receives every event of a device from now on, whoever else listens."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._events: list[AsyncEvent] = []
+        with self._creating(), ExitStack() as undo, _lock:
+            try:
+                self._fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+                undo.callback(os.close, self._fd)
+                self._reader = _readers[context] = _readers.get(context) or _Reader(context)
+            except (OSError, RuntimeError) as error:
+                code = getattr(error, "errno", errno.EAGAIN)
+                raise failed(f"watching the events of {context.name}", code) from error
+            # What happened earlier, such as a port going down and up again, is not this one's news.
+            self._reader.read()
+            self._reader.channels.add(self)
+            if self._reader.failure:
+                os.eventfd_write(self._fd, 1)
+            undo.pop_all()
+
+    def fileno(self) -> int:
+        """Return a descriptor that is readable while ``get_events`` has something to report."""
+        self._check_open()
+        return self._fd
+
+    def get_events(self) -> list[AsyncEvent]:
+        """Remove and return the events that have arrived. Never blocks.
+
+        :raises RdmaError: with ``errno.EIO``, after the last event of a device that was removed
+        """
+        self._check_open()
+        with _lock:
+            self._reader.read()
+            events, self._events = self._events, []
+            failure = self._reader.failure
+            if events and not failure:
+                os.eventfd_read(self._fd)
+        if failure and not events:
+            raise failed(f"ibv_get_async_event on {self.context.name}", failure)
+        return events
+
+    def peek(self) -> list[AsyncEvent]:
+        """Return the events that have arrived, and leave them for ``get_events``."""
+        self._check_open()
+        with _lock:
+            self._reader.read()
+            return self._events.copy()
+
+    def _destroy(self) -> None:
+        with _lock:
+            self._reader.channels.remove(self)
+            last = not self._reader.channels
+            if last:
+                del _readers[self.context]
+                self._reader.stopped = True
+        os.close(self._fd)
+        if last:
+            self._reader.join()
+
+
+class _Reader:
+    """Reads one context's events for all its channels."""
+
+    def __init__(self, context: Context) -> None:
+        self.channels: set[AsyncEventChannel] = set()
+        #: The errno that ended reading.
+        self.failure = 0
+        self.stopped = False
+        self._pointer = context._pointer
+        self._raw = load().ffi.new("struct ibv_async_event *")
+        os.set_blocking(self._pointer.async_fd, False)
+        self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        self._thread = threading.Thread(
+            target=self._watch, name=f"anyrdma-events-{context.name}", daemon=True
+        )
+        try:
+            self._thread.start()
+        except RuntimeError:
+            os.close(self._stop)
+            raise
+
+    def read(self) -> None:
+        """Hand out what the kernel has. The caller holds the lock."""
+        ffi, verbs, _ = load()
+        while not self.failure:
+            if not verbs.ibv_get_async_event(self._pointer, self._raw):
+                try:
+                    event = _copy(self._raw)
+                finally:
+                    verbs.ibv_ack_async_event(self._raw)
+                if event is None:
+                    continue
+                for channel in self.channels:
+                    channel._events.append(event)
+            elif ffi.errno in (errno.EAGAIN, errno.EINTR):
+                return
+            else:
+                self.failure = ffi.errno or errno.EIO
+            for channel in self.channels:
+                os.eventfd_write(channel._fd, 1)
+
+    def join(self) -> None:
+        os.eventfd_write(self._stop, 1)
+        self._thread.join()
+        os.close(self._stop)
+
+    def _watch(self) -> None:
+        poller = select.poll()
+        poller.register(self._pointer.async_fd, select.POLLIN)
+        poller.register(self._stop, select.POLLIN)
+        while True:
+            poller.poll()
+            with _lock:
+                # A removed device's descriptor stays ready for ever.
+                if self.stopped or self.failure:
+                    return
+                self.read()
+
+
+def _copy(raw: Any) -> AsyncEvent | None:
+    kind = _TYPES.get(raw.event_type)
+    if kind is None:
+        return None
+    if kind in _PORT_EVENTS:
+        return AsyncEvent(kind, port=raw.element.port_num)
+    if kind is AsyncEventType.DEVICE_FATAL:
+        return AsyncEvent(kind)
+    # Only until the acknowledgement is the address sure not to have passed to a new object. Events
+    # are rare enough for a search.
+    pointer = raw.element.qp
+    for candidate in _live.copy():
+        if getattr(candidate, "_pointer", None) == pointer and not candidate.closed:
+            return AsyncEvent(kind, source=candidate)
+    return AsyncEvent(kind)
