@@ -37,6 +37,7 @@ from ._model.requests import (
 )
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
+from ._verbs.inventory import devices
 
 __all__ = [
     "Acceptor",
@@ -84,6 +85,7 @@ __all__ = [
     "WriteWorkRequest",
     "choose_provider",
     "connect",
+    "devices",
     "exchange_endpoints",
     "listen",
     "open_fabric",
