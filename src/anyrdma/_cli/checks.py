@@ -1,0 +1,197 @@
+"""What ``anyrdma doctor`` looks at.
+
+The files are read here, and not through rdma-core, because it is often the part that is broken.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import resource
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import anyio
+
+import anyrdma
+
+from .output import describe
+from .parameters import format_size
+
+SYSFS = Path("/sys/class/infiniband")
+NODES = Path("/dev/infiniband")
+PLUG_INS = Path("/etc/libibverbs.d")
+LIBRARIES = {"libibverbs.so.1": "libibverbs1", "librdmacm.so.1": "librdmacm1"}
+
+_ENOUGH_LOCKED_MEMORY = 64 * 2**20
+_CAP_IPC_LOCK = 14
+
+Status = Literal["ok", "note", "warning", "error"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    detail: str
+    remedy: str | None = None
+
+
+def examine(host: str | None, provider: str) -> Iterator[Finding]:
+    names = sorted(path.name for path in SYSFS.glob("*"))
+    # What only the verbs provider needs is no fault where that provider will not run.
+    needed = provider == "verbs" or (provider == "auto" and bool(names))
+    lack: Status = "error" if needed else "note"
+
+    yield from _libraries(lack)
+    yield _plug_ins(needed)
+    if names:
+        yield _nodes(lack)
+    devices: list[anyrdma.DeviceInfo] = []
+    try:
+        devices = anyrdma.devices()
+    except OSError as error:
+        yield _from_error("devices", lack, error)
+    else:
+        yield from _devices(names, devices, lack)
+    yield from _ports(devices, lack)
+    yield _locked_memory(needed)
+    yield _provider(host, provider, devices)
+
+
+def _from_error(check: str, status: Status, error: OSError) -> Finding:
+    # anyrdma's errors put the remedy after a semicolon.
+    detail, _, remedy = describe(error).partition("; ")
+    return Finding(check, status, detail, remedy or None)
+
+
+def _libraries(lack: Status) -> Iterator[Finding]:
+    for library, package in LIBRARIES.items():
+        try:
+            ctypes.CDLL(library)
+        except OSError as error:
+            remedy = f"apt install {package}, or dnf install {library.partition('.')[0]}"
+            yield Finding("libraries", lack, str(error), remedy)
+        else:
+            yield Finding("libraries", "ok", f"{library} loads")
+
+
+def _plug_ins(needed: bool) -> Finding:
+    if drivers := sorted(path.stem for path in PLUG_INS.glob("*.driver")):
+        return Finding("plug-ins", "ok", ", ".join(drivers))
+    # Never an error by itself: a build of rdma-core may keep them elsewhere.
+    return Finding(
+        "plug-ins",
+        "warning" if needed else "note",
+        f"{PLUG_INS} names no driver",
+        "apt install ibverbs-providers, or install the vendor's package",
+    )
+
+
+def _nodes(lack: Status) -> Finding:
+    manager, verbs = NODES / "rdma_cm", sorted(NODES.glob("uverbs*"))
+    if not (verbs and manager.exists()):
+        return Finding(
+            "device nodes",
+            lack,
+            f"{NODES} lacks {'rdma_cm' if verbs else 'uverbs*'}",
+            f"modprobe -a ib_uverbs rdma_ucm, and pass {NODES} into any container",
+        )
+    nodes = [manager, *verbs]
+    if forbidden := [str(node) for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
+        return Finding(
+            "device nodes",
+            lack,
+            f"this user may not open {', '.join(forbidden)}",
+            "grant read and write access; rdma-core's udev rules give it to everyone",
+        )
+    return Finding("device nodes", "ok", f"may open {', '.join(node.name for node in nodes)}")
+
+
+def _devices(
+    names: list[str], devices: list[anyrdma.DeviceInfo], lack: Status
+) -> Iterator[Finding]:
+    if devices:
+        listed = ", ".join(f"{device.name} ({device.transport.value})" for device in devices)
+        yield Finding("devices", "ok", listed)
+    elif not names:
+        yield Finding(
+            "devices",
+            lack,
+            "this host has no RDMA device",
+            "load the adapter's driver, or add a software device: "
+            "rdma link add rxe0 type rxe netdev INTERFACE",
+        )
+    if unopened := sorted(set(names) - {device.name for device in devices}):
+        yield Finding(
+            "devices",
+            "warning" if devices else lack,
+            f"the kernel has {', '.join(unopened)}, which libibverbs cannot open",
+            "install the driver's plug-in, and pass the device's node into any container",
+        )
+
+
+def _is_up(device: anyrdma.DeviceInfo) -> bool:
+    return any(port.state is anyrdma.PortState.ACTIVE for port in device.ports)
+
+
+def _ports(devices: list[anyrdma.DeviceInfo], lack: Status) -> Iterator[Finding]:
+    # A spare port without a cable is common.
+    inactive: Status = "warning" if any(map(_is_up, devices)) else lack
+    for device in devices:
+        for port in device.ports:
+            detail = f"{device.name} port {port.number} is {port.state.name}"
+            if port.state is anyrdma.PortState.ACTIVE:
+                yield Finding("ports", "ok", f"{detail}, MTU {port.mtu}")
+            elif port.link_layer is anyrdma.LinkLayer.ETHERNET:
+                name = next((gid.interface for gid in port.gids if gid.interface), "INTERFACE")
+                yield Finding("ports", inactive, detail, f"check the cable; ip link set {name} up")
+            elif port.state is anyrdma.PortState.DOWN:
+                yield Finding("ports", inactive, detail, "check the cable and the switch")
+            else:
+                yield Finding("ports", inactive, detail, "start a subnet manager, such as opensm")
+
+
+def _locked_memory(needed: bool) -> Finding:
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if limit == resource.RLIM_INFINITY:
+        return Finding("locked memory", "ok", "unlimited")
+    detail = f"the limit is {format_size(limit)}"
+    if may_exceed_lock_limit():
+        return Finding("locked memory", "ok", f"{detail}, which CAP_IPC_LOCK lifts")
+    if limit >= _ENOUGH_LOCKED_MEMORY:
+        return Finding("locked memory", "ok", detail)
+    return Finding(
+        "locked memory",
+        "warning" if needed else "note",
+        f"{detail}, and all memory registered with a device counts against it",
+        "raise it with ulimit -l, systemd's LimitMEMLOCK= or Docker's --ulimit memlock=-1",
+    )
+
+
+def may_exceed_lock_limit() -> bool:
+    try:
+        status = Path("/proc/self/status").read_bytes()
+        users = Path("/proc/self/uid_map").read_bytes().split()
+    except OSError:
+        return False
+    capabilities = int(status.partition(b"CapEff:")[2].split()[0], 16)
+    # The capability counts only in the first user namespace, which maps every user.
+    return bool(capabilities >> _CAP_IPC_LOCK & 1) and users == [b"0", b"0", b"4294967295"]
+
+
+def _provider(host: str | None, provider: str, devices: list[anyrdma.DeviceInfo]) -> Finding:
+    try:
+        choice = anyio.run(anyrdma.choose_provider, host, provider)
+    except OSError as error:
+        return _from_error("provider", "error", error)
+    place = f" on {choice.device}" if choice.device and choice.provider == "verbs" else ""
+    detail = f"{choice.provider}{place}: {choice.reason}"
+    if choice.provider == "verbs":
+        candidates = [device for device in devices if choice.device in (None, device.name)]
+        if not any(map(_is_up, candidates)):
+            remedy = "that cannot work yet; mend what is listed above, or use the soft provider"
+            return Finding("provider", "error", detail, remedy)
+    return Finding("provider", "ok", detail)

@@ -1,0 +1,139 @@
+"""Addresses, sizes and times as people type them, and the options that commands share."""
+
+import ipaddress
+import math
+import re
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+if TYPE_CHECKING:
+    _ParamType = click.ParamType[Any]
+else:
+    # Older releases of click cannot be subscripted.
+    _ParamType = click.ParamType
+
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt])i?)?b?")
+_BRACKETED = re.compile(r"\[([^\[\]]+)\](?::(.*))?")
+_HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?")
+_PORT = re.compile(r"[0-9]{1,5}")
+_TIME = re.compile(r"(.*?) *(ms|s|)")
+
+
+class Address(NamedTuple):
+    #: Empty if only a port was given.
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class AddressType(_ParamType):
+    """``host``, ``host:port``, ``::1``, ``[::1]:port``, ``:port`` or ``port``."""
+
+    name = "address"
+
+    def __init__(self, default_port: int) -> None:
+        self.default_port = default_port
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Address:
+        if isinstance(value, Address):
+            return value
+        text = value.strip()
+        host, port = _split(text)
+        if not text or (host and not _is_host(host)):
+            self.fail(f"{value!r} is not like host, host:port or [::1]:port", param, ctx)
+        if port is None:
+            return Address(host, self.default_port)
+        if not _PORT.fullmatch(port) or int(port) > 65535:
+            self.fail(f"the port must be a number up to 65535, not {port!r}", param, ctx)
+        return Address(host, int(port))
+
+
+def _split(text: str) -> tuple[str, str | None]:
+    if match := _BRACKETED.fullmatch(text):
+        return match[1], match[2]
+    if text.count(":") == 1:
+        host, _, port = text.partition(":")
+        return "" if host == "*" else host, port
+    return ("", text) if text.isdigit() else (text, None)
+
+
+def _is_host(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        # The resolver would take a slip such as 127.0.1 for some other address.
+        return bool(_HOST_NAME.fullmatch(text)) and not text.replace(".", "").isdigit()
+    return True
+
+
+class SizeType(_ParamType):
+    """A number of bytes, such as ``4096``, ``64k`` or ``1.5 MiB``. Units are powers of 1024."""
+
+    name = "size"
+
+    def __init__(self, least: int = 1, most: int = 2**31) -> None:
+        self.least = least
+        self.most = most
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        match = _SIZE.fullmatch(str(value).strip().lower())
+        if match is None:
+            self.fail(f"{value!r} is not a size like 4096, 64k or 1MiB", param, ctx)
+        size = Fraction(match[1]) * _UNITS[match[2] or ""]
+        if size.denominator != 1:
+            self.fail(f"{value!r} is not a whole number of bytes", param, ctx)
+        if not self.least <= size <= self.most:
+            limits = f"{format_size(self.least)} to {format_size(self.most)}"
+            self.fail(f"{value!r} is not from {limits}", param, ctx)
+        return int(size)
+
+
+def format_size(size: int) -> str:
+    """Spell a size exactly, in the largest unit that divides it."""
+    for prefix, unit in reversed(_UNITS.items()):
+        if prefix and size and size % unit == 0:
+            return f"{size // unit} {prefix.upper()}iB"
+    return f"{size} B"
+
+
+class SecondsType(_ParamType):
+    """A time, such as ``0.2``, ``5s`` or ``200ms``."""
+
+    name = "seconds"
+
+    def __init__(self, *, allow_zero: bool = False) -> None:
+        self.allow_zero = allow_zero
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        match = _TIME.fullmatch(str(value).strip().lower())
+        try:
+            seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else math.nan
+        except ValueError:
+            seconds = math.nan
+        if not 0 <= seconds < math.inf:
+            self.fail(f"{value!r} is not a time like 0.2, 5s or 200ms", param, ctx)
+        if not seconds and not self.allow_zero:
+            self.fail("it must be more than 0", param, ctx)
+        return seconds
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+provider_option = click.option(
+    "--provider",
+    type=click.Choice(["auto", "verbs", "soft"], case_sensitive=False),
+    default="auto",
+    envvar="ANYRDMA_PROVIDER",
+    show_default=True,
+    show_envvar=True,
+    help="What does the RDMA.",
+)

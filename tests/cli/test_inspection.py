@@ -1,0 +1,163 @@
+"""``devices`` and ``doctor`` on made-up hosts."""
+
+import dataclasses
+import errno
+import json
+import resource
+from ipaddress import ip_address
+
+import pytest
+from click.testing import CliRunner
+
+import anyrdma
+from anyrdma import GidType, LinkLayer, PortState
+from anyrdma._cli import checks
+from anyrdma._cli.app import app
+
+GID = "0000:0000:0000:0000:0000:ffff:7f00:0001"
+ROCE = anyrdma.PortInfo(
+    number=1,
+    state=PortState.ACTIVE,
+    link_layer=LinkLayer.ETHERNET,
+    rate=100.0,
+    mtu=1024,
+    max_mtu=4096,
+    max_message_size=2**30,
+    lid=0,
+    gids=(
+        anyrdma.GidEntry(
+            index=3,
+            gid=ip_address(GID).packed,
+            type=GidType.ROCE_V2,
+            address=ip_address("127.0.0.1"),
+            interface="eth[b]",
+        ),
+    ),
+)
+UNMANAGED = dataclasses.replace(
+    ROCE, number=2, state=PortState.INIT, link_layer=LinkLayer.INFINIBAND, rate=0, gids=()
+)
+
+
+def device(*ports):
+    limits = {field.name: 1 for field in dataclasses.fields(anyrdma.DeviceLimits)}
+    return anyrdma.DeviceInfo(
+        name="mlx5_0",
+        transport=anyrdma.Transport.ROCE,
+        guid=2**63 + 1,
+        firmware="1.0",
+        vendor_id=1,
+        part_id=2,
+        capabilities=anyrdma.Capability.ATOMIC,
+        limits=anyrdma.DeviceLimits(**limits),
+        ports=ports,
+    )
+
+
+@pytest.fixture(autouse=True)
+def healthy_host(monkeypatch, tmp_path):
+    files = {"SYSFS": ["mlx5_0"], "NODES": ["rdma_cm", "uverbs0"], "PLUG_INS": ["mlx5.driver"]}
+    for constant, names in files.items():
+        monkeypatch.setattr(checks, constant, folder := tmp_path / constant)
+        folder.mkdir()
+        for name in names:
+            (folder / name).touch()
+    monkeypatch.setattr(checks, "LIBRARIES", {})
+    monkeypatch.setattr(anyrdma, "devices", lambda: [device(ROCE, UNMANAGED)])
+    monkeypatch.delenv("ANYRDMA_PROVIDER", raising=False)
+
+
+def run(line):
+    return CliRunner().invoke(app, line, catch_exceptions=False)
+
+
+def doctor(check, arguments=""):
+    """Return the exit code, and the last finding of one check."""
+    result = run(f"doctor 127.0.0.1 --json {arguments}")
+    report = json.loads(result.stdout)
+    assert report["ok"] == (result.exit_code == 0)
+    assert all(each["remedy"] for each in report["checks"] if each["status"] != "ok")
+    return result.exit_code, [each for each in report["checks"] if each["check"] == check][-1]
+
+
+def test_the_table_keeps_each_row_whole_in_a_narrow_terminal(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    assert [" ".join(line.split()) for line in run("devices").stdout.splitlines()[1:]] == [
+        f"mlx5_0 1 ACTIVE 100 Gb/s 3 {GID} 127.0.0.1 RoCE v2 eth[b]",
+        "mlx5_0 2 INIT - - - - RoCE -",
+    ]
+
+
+def test_devices_as_json():
+    [listed] = json.loads(run("devices --json").stdout)
+    assert (listed["guid"], listed["capabilities"]) == ("8000:0000:0000:0001", ["ATOMIC"])
+    assert [port["state"] for port in listed["ports"]] == ["ACTIVE", "INIT"]
+    assert listed["ports"][0]["gids"] == [
+        {"index": 3, "gid": GID, "type": "RoCE v2", "address": "127.0.0.1", "interface": "eth[b]"}
+    ]
+
+
+def test_no_devices_is_an_error_only_for_verbs(monkeypatch):
+    monkeypatch.setattr(anyrdma, "devices", list)
+    (checks.SYSFS / "mlx5_0").unlink()
+    assert json.loads(run("devices --json").stdout) == []
+    result = run("devices")
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert "No RDMA devices" in result.stderr
+    assert doctor("devices")[0] == 0
+    assert run("doctor --provider verbs").exit_code == 1
+
+
+def test_devices_that_cannot_be_opened(monkeypatch):
+    def devices():
+        raise anyrdma.UnsupportedError(errno.ENOENT, "cause; cure")
+
+    monkeypatch.setattr(anyrdma, "devices", devices)
+    result = run("devices")
+    assert (result.exit_code, result.stderr) == (1, "Error: cause; cure\n")
+    code, finding = doctor("devices")
+    assert (code, finding["detail"], finding["remedy"]) == (1, "cause", "cure")
+
+
+def test_a_device_without_its_plug_in():
+    (checks.SYSFS / "irdma0").touch()
+    assert "irdma0" in doctor("devices")[1]["detail"]
+    (checks.PLUG_INS / "mlx5.driver").unlink()
+    assert "ibverbs-providers" in doctor("plug-ins")[1]["remedy"]
+
+
+def test_a_missing_library(monkeypatch):
+    monkeypatch.setattr(checks, "LIBRARIES", {"libabsent.so.1": "libabsent1"})
+    code, finding = doctor("libraries")
+    assert code == 1
+    assert "apt install libabsent1" in finding["remedy"]
+    assert doctor("libraries", "--provider soft")[0] == 0
+
+
+def test_device_nodes(monkeypatch):
+    monkeypatch.setattr(checks.os, "access", lambda path, mode: path.name != "uverbs0")
+    code, finding = doctor("device nodes")
+    assert (code, finding["detail"]) == (1, f"this user may not open {checks.NODES}/uverbs0")
+    (checks.NODES / "rdma_cm").unlink()
+    assert "lacks rdma_cm" in doctor("device nodes")[1]["detail"]
+
+
+def test_an_inactive_port_is_an_error_only_if_all_are(monkeypatch):
+    result = run("doctor 127.0.0.1")
+    assert result.exit_code == 0
+    assert "remedy: start a subnet manager" in result.stdout
+    monkeypatch.setattr(anyrdma, "devices", lambda: [device(UNMANAGED)])
+    assert doctor("ports")[0] == 1
+
+
+@pytest.mark.parametrize(("privileged", "status"), [(False, "warning"), (True, "ok")])
+def test_little_locked_memory(monkeypatch, privileged, status):
+    monkeypatch.setattr(resource, "getrlimit", lambda which: (65536, 65536))
+    monkeypatch.setattr(checks, "may_exceed_lock_limit", lambda: privileged)
+    code, finding = doctor("locked memory")
+    assert (code, finding["status"]) == (0, status)
+    assert "64 KiB" in finding["detail"]
+
+
+def test_the_provider_is_explained():
+    assert doctor("provider")[1]["detail"].startswith("soft: ")

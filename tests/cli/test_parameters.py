@@ -1,0 +1,73 @@
+import click
+import pytest
+
+from anyrdma._cli.parameters import AddressType, SecondsType, SizeType
+
+ADDRESS, SIZE, SECONDS = AddressType(7174), SizeType(), SecondsType()
+
+
+@pytest.mark.parametrize(
+    ("typed", "host", "port"),
+    [
+        ("localhost", "localhost", 7174),
+        (" LocalHost:80\r\n", "LocalHost", 80),
+        ("127.0.0.1:0", "127.0.0.1", 0),
+        ("::1", "::1", 7174),
+        ("[::1]", "::1", 7174),
+        ("[::1]:65535", "::1", 65535),
+        ("[FE80::1%eth0]:9", "FE80::1%eth0", 9),
+        (":9", "", 9),
+        ("*:9", "", 9),
+        ("9000", "", 9000),
+    ],
+)
+def test_addresses(typed, host, port):
+    assert ADDRESS(typed) == (host, port)
+
+
+def test_an_address_prints_as_it_can_be_typed():
+    assert [str(ADDRESS(host)) for host in ("::1", "a")] == ["[::1]:7174", "a:7174"]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["", "a:", "a:b", "a:65536", "a:-1", "[::1", "[::1]9", "a:1:2", "a b", "a..b", "127.0.1", "²"],
+)
+def test_bad_addresses(typed):
+    with pytest.raises(click.BadParameter):
+        ADDRESS(typed)
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [
+        ("4096", 4096),
+        ("64B", 64),
+        ("64k", 65536),
+        ("64KB", 65536),
+        (" 64 kib ", 65536),
+        ("1MiB", 2**20),
+        ("1Mi", 2**20),
+        ("1.5m", 3 * 2**19),
+        ("2G", 2**31),
+    ],
+)
+def test_sizes(typed, size):
+    assert SIZE(typed) == size
+
+
+@pytest.mark.parametrize("typed", ["", "k", "0", "-1", "1.5", "1,024", "3G", "1x", "1ib", "nan"])
+def test_bad_sizes(typed):
+    with pytest.raises(click.BadParameter, match=repr(typed)):
+        SIZE(typed)
+
+
+@pytest.mark.parametrize(("typed", "seconds"), [(".2", 0.2), ("5S", 5), ("200 ms", 0.2)])
+def test_times(typed, seconds):
+    assert SECONDS(typed) == seconds
+
+
+@pytest.mark.parametrize("typed", ["", "0", "-1", "nan", "inf", "5m"])
+def test_bad_times(typed):
+    with pytest.raises(click.BadParameter):
+        SECONDS(typed)
