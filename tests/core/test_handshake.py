@@ -208,10 +208,12 @@ async def test_kernel_iwarp_refuses(target):
             await fabric.prepare_handshake(address=target.host)
 
 
-@pytest.mark.parametrize("name", ["device_port", "gid_index"])
-async def test_a_bad_port_or_gid_index_is_named(roce, name):
+@pytest.mark.parametrize(
+    ("name", "message"), [("device_port", "no port 99"), ("gid_index", "no GID with index 99")]
+)
+async def test_a_bad_port_or_gid_index_is_named(roce, name, message):
     async with open_fabric("verbs") as fabric:
-        with pytest.raises((ValueError, RdmaError), match=rf"{name}\D+99"):
+        with pytest.raises((ValueError, RdmaError), match=message):
             await fabric.prepare_handshake(roce[0].name, **{name: 99})
 
 
