@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import errno
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 
 from .._model.errors import RdmaError
 from .._model.flags import Capability
-from .._model.provider import Limits, QueueShape
+from .._model.provider import Completion, Limits, QueueShape
+from . import faults
+from .faults import Fault
 from .objects import abi
+from .objects.async_events import AsyncEventChannel
 from .objects.cm_id import CmId
 from .objects.completion_channel import CompletionChannel
 from .objects.completion_queue import CompletionQueue
 from .objects.context import Context
 from .objects.protection_domain import ProtectionDomain
 from .objects.queue_pair import QueuePair
+from .selector import Selector
 
 # No call tells the inline capacity, so these are tried in turn. The second to fourth suit irdma,
 # siw and first-generation irdma. More than the first would bloat every slot of the send queue.
@@ -24,11 +29,14 @@ _RNR_TIMER = 12
 
 
 class VerbsDevice:
-    """A device, which is also the channel on which its queue pairs report."""
+    """A device, which is also the channel on which its queue pairs report.
+
+    :param report: hears of the faults that show while queues are polled, armed or fetched
+    """
 
     pins_memory = True
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, report: Callable[[VerbsDevice, Fault], None]) -> None:
         device = context.query_device()
         ports = [context.query_port(port + 1, gids=False) for port in range(device.phys_port_cnt)]
         iwarp = context.is_iwarp
@@ -53,25 +61,50 @@ class VerbsDevice:
             if device.atomic_cap != abi.IBV_ATOMIC_NONE:
                 self.capabilities |= Capability.ATOMIC
         self._queue_pairs: dict[CompletionQueue, VerbsQueuePair] = {}
-        self._channel = CompletionChannel(context)
+        self._report = report
+        #: Why the device is of no more use.
+        self.loss: Fault | None = None
+        with ExitStack() as stack:
+            self._channel = stack.enter_context(CompletionChannel(context))
+            self.events = stack.enter_context(AsyncEventChannel(context))
+            self._selector = Selector(self._channel.fileno())
+            stack.callback(self._selector.close)
+            self._resources = stack.pop_all()
 
     @property
     def channel(self) -> VerbsDevice:
         return self
 
     def fileno(self) -> int:
-        return self._channel.fileno()
+        return self._selector.fileno()
 
     def fetch(self) -> list[VerbsQueuePair]:
-        fired = map(self._queue_pairs.get, self._channel.get_events())
+        try:
+            fired = map(self._queue_pairs.get, self._channel.get_events())
+        except RdmaError as error:
+            self.lose(faults.from_error(error, self.name))
+            return []
         return list(filter(None, fired))
 
+    def lose(self, fault: Fault) -> None:
+        """Give the device up, and have everything on it ended."""
+        if self.loss is None:
+            self.loss = fault
+            self._selector.drop(self._channel.fileno())
+            self._report(self, fault)
+
+    def check_usable(self) -> None:
+        if self.loss is not None:
+            raise self.loss.error()
+
     def create_domain(self) -> ProtectionDomain:
+        self.check_usable()
         return ProtectionDomain(self.context)
 
     def create_queue_pair(
-        self, cm_id: CmId, domain: ProtectionDomain, shape: QueueShape
+        self, cm_id: CmId | None, port: int, domain: ProtectionDomain, shape: QueueShape
     ) -> VerbsQueuePair:
+        self.check_usable()
         completions = CompletionQueue(self._channel, shape.send_depth + shape.receive_depth)
         try:
             completions.arm()
@@ -79,14 +112,19 @@ class VerbsDevice:
         except BaseException:
             completions.close()
             raise
-        queue_pair = self._queue_pairs[completions] = VerbsQueuePair(self, queues, completions)
+        queue_pair = VerbsQueuePair(self, port, queues, completions)
+        self._queue_pairs[completions] = queue_pair
         return queue_pair
 
     def close(self) -> None:
-        self._channel.close()
+        self._resources.close()
 
     def _negotiate_inline(
-        self, cm_id: CmId, domain: ProtectionDomain, completions: CompletionQueue, shape: QueueShape
+        self,
+        cm_id: CmId | None,
+        domain: ProtectionDomain,
+        completions: CompletionQueue,
+        shape: QueueShape,
     ) -> QueuePair:
         sizes: tuple[int, ...] = _INLINE_SIZES
         while True:
@@ -110,10 +148,11 @@ class VerbsQueuePair:
     """A queue pair and its completion queue."""
 
     def __init__(
-        self, device: VerbsDevice, queues: QueuePair, completions: CompletionQueue
+        self, device: VerbsDevice, port: int, queues: QueuePair, completions: CompletionQueue
     ) -> None:
         self._device = device
-        self._queues = queues
+        self._port = port
+        self.queues = queues
         self._completions = completions
         self.capabilities = device.capabilities
         self.max_inline = queues.max_inline
@@ -126,27 +165,61 @@ class VerbsQueuePair:
         self.post_chain = fast.post_chain
         self.send_inline = fast.send_inline
         self.post_receive = fast.post_receive
-        self.poll = completions._poll_tuples
-        self.arm = completions.arm
+        self._poll = completions._poll_tuples
+
+    def poll(self) -> Sequence[Completion]:
+        try:
+            return self._poll()
+        except RdmaError as error:
+            # Drivers give no errno here, so nothing shows that more than this queue has failed.
+            self._fail(Fault(errno.EIO, error.strerror or str(error), source=self._completions))
+            return ()
+
+    def arm(self) -> None:
+        try:
+            self._completions.arm()
+        except RdmaError as error:
+            self._fail(faults.from_error(error, self._device.name, self._completions))
 
     def failure(self) -> OSError | None:
-        return self.error
+        if self.error is not None:
+            return self.error
+        # A flush can be polled before the provider has fetched the event that explains it.
+        device = self._device
+        pending = [faults.from_event(event, device.name) for event in device.events.peek()]
+        for fault in (*pending, device.loss):
+            if fault is not None and self.meets(fault):
+                return fault.error()
+        return None
+
+    def meets(self, fault: Fault) -> bool:
+        """Say whether a fault of this device concerns this queue pair."""
+        if fault.source is not None:
+            return fault.source is self.queues or fault.source is self._completions
+        return fault.port in (None, self._port)
+
+    def _fail(self, fault: Fault) -> None:
+        if fault.is_total:
+            self._device.lose(fault)
+        elif self.error is None:
+            self.error = fault.error()
+            self._device._report(self._device, fault)
 
     def shorten_rnr_delay(self) -> None:
         if not self._device.context.is_iwarp:
             # Only speed depends on it, and it fails if the connection has broken already.
             with suppress(RdmaError):
-                self._queues.set_min_rnr_timer(_RNR_TIMER)
+                self.queues.set_min_rnr_timer(_RNR_TIMER)
 
     def halt(self) -> None:
         """Stop the device from using any posted buffer."""
         with suppress(RdmaError):
-            self._queues.to_error()
+            self.queues.to_error()
 
     def detach(self) -> None:
         """Stop reporting on the device's channel."""
         self._device._queue_pairs.pop(self._completions, None)
 
     def close(self) -> None:
-        self._queues.close()
+        self.queues.close()
         self._completions.close()

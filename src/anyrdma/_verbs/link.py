@@ -13,10 +13,12 @@ from .._model.errors import RdmaError
 from .._model.provider import LinkChange, LinkEvent, QueueShape
 from . import endings
 from .device import VerbsDevice, VerbsQueuePair
+from .faults import Fault
 from .objects.abi import CmEventType
 from .objects.cm_channel import CmEvent
 from .objects.cm_id import CmId
 from .objects.protection_domain import ProtectionDomain
+from .objects.resource import Resource
 
 if TYPE_CHECKING:
     from .provider import VerbsProvider
@@ -43,6 +45,8 @@ class VerbsLink:
         self._reads = 0
         self._owes_answer = request is not None
         self._ended = False
+        self._located = False
+        self._port = 0
         # connect may run in another thread. The lock guards the rest of these.
         self._lock = threading.Lock()
         self._closed = False
@@ -59,7 +63,7 @@ class VerbsLink:
     ) -> VerbsQueuePair:
         if not isinstance(domain, ProtectionDomain):
             raise ValueError(f"the domain was not made on {self.device.name}; open one there")
-        self._queue_pair = self.device.create_queue_pair(self._id, domain, shape)
+        self._queue_pair = self.device.create_queue_pair(self._id, self._port, domain, shape)
         self._reads = min(shape.reads, self.device.limits.reads)
         return self._queue_pair
 
@@ -130,6 +134,38 @@ class VerbsLink:
         assert context is not None
         self.device = self._provider.device_of(context)
         self.local_address = self._id.local_address
+        self._port = self._id.device_port
+        self._located = True
+
+    def suffer(self, device: VerbsDevice, fault: Fault) -> LinkEvent | None:
+        """End, if the fault concerns this link."""
+        if self._ended or not self._located or device is not self.device:
+            return None
+        error: OSError = fault.error()
+        if (queue_pair := self._queue_pair) is None:
+            if not fault.is_total and fault.port != self._port:
+                return None
+        elif queue_pair.meets(fault):
+            error = queue_pair.error = queue_pair.error or error
+        else:
+            return None
+        # The connection manager has not spoken, so a connect may be pending. close deals with it.
+        self._ended = True
+        return LinkEvent(LinkChange.ENDED, self, error=error)
+
+    def notice_traffic(self, source: Resource | None) -> None:
+        """Act on ``COMM_EST``: data has overtaken the last message of the handshake."""
+        if self._queue_pair is not None and source is self._queue_pair.queues:
+            # EISCONN means that the message has come meanwhile.
+            with suppress(RdmaError):
+                self._id.notify_established()
+
+    def abandon(self, error: OSError) -> LinkEvent | None:
+        """End, because the connection manager can no longer be heard."""
+        if self._ended:
+            return None
+        self._ended = True
+        return LinkEvent(LinkChange.ENDED, self, error=error)
 
     def handle(self, event: CmEvent) -> LinkEvent | None:
         """Act on an event of this link's id, and return what the core should hear of it."""
@@ -162,7 +198,7 @@ class VerbsLink:
         with self._lock:
             self._awaits_reply = False
         if self._queue_pair is not None:
-            self._queue_pair.error = error
+            self._queue_pair.error = self._queue_pair.error or error
         # On InfiniBand and RoCE only this flushes the queue pair and answers the peer.
         self._disconnect()
         return LinkEvent(LinkChange.ENDED, self, error=error)
@@ -201,11 +237,25 @@ class VerbsListener:
         self.local_address = cm_id.local_address
         self._provider = provider
         self._id = cm_id
+        self._ended = False
+        # A wildcard is on no device.
+        context = cm_id.context
+        self._device = None if context is None else provider.device_of(context)
 
     def handle(self, event: CmEvent) -> LinkEvent | None:
         if event.type is CmEventType.DEVICE_REMOVAL:
-            return LinkEvent(LinkChange.ENDED, self, error=endings.removed(self.local_address))
+            return self.abandon(endings.removed(self.local_address))
         return None
+
+    def suffer(self, device: VerbsDevice, fault: Fault) -> LinkEvent | None:
+        """End with the whole device. A port that is down may come back."""
+        return self.abandon(fault.error()) if device is self._device and fault.is_total else None
+
+    def abandon(self, error: OSError) -> LinkEvent | None:
+        if self._ended:
+            return None
+        self._ended = True
+        return LinkEvent(LinkChange.ENDED, self, error=error)
 
     def close(self) -> None:
         self._provider.forget(self._id)

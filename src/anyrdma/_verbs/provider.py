@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import errno
+import os
 import socket
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from .._model.addresses import Address
 from .._model.errors import RdmaError
-from .._model.provider import LinkChange, LinkEvent, Provider
+from .._model.provider import Device, LinkChange, LinkEvent, Provider
+from . import faults
 from .device import VerbsDevice
+from .direct_link import VerbsDirectLink
+from .faults import Fault
 from .link import RESOLVE_TIMEOUT, VerbsLink, VerbsListener
+from .objects.abi import CmEventType
+from .objects.async_events import AsyncEventType
 from .objects.cm_channel import CmChannel, CmEvent
 from .objects.cm_id import CmId
 from .objects.context import Context
 from .objects.failures import failed, no_device
+from .selector import Selector
 
 _EVENTS_PER_FETCH = 64
 # The kernel allows no more.
@@ -30,7 +38,22 @@ class VerbsProvider:
     name = "verbs"
 
     def __init__(self) -> None:
-        self._channel = CmChannel()
+        with ExitStack() as stack:
+            self._channel = stack.enter_context(CmChannel())
+            self._selector = Selector(self._channel.fileno())
+            stack.callback(self._selector.close)
+            # Readable while there are faults.
+            try:
+                self._bell = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+            except OSError as error:
+                raise failed("eventfd", error.errno or errno.EIO) from error
+            stack.callback(os.close, self._bell)
+            self._selector.add(self._bell)
+            self._resources = stack.pop_all()
+        self._faults: list[tuple[VerbsDevice, Fault]] = []
+        #: Why the connection manager can no longer be heard.
+        self._deafness: Fault | None = None
+        self._direct_links: set[VerbsDirectLink] = set()
         self._devices: dict[Context, VerbsDevice] = {}
         self._owners: dict[CmId, VerbsLink | VerbsListener] = {}
 
@@ -39,27 +62,15 @@ class VerbsProvider:
         return self
 
     def fileno(self) -> int:
-        return self._channel.fileno()
+        return self._selector.fileno()
 
     def fetch(self) -> list[LinkEvent]:
-        news: list[LinkEvent] = []
-        for _ in range(_EVENTS_PER_FETCH):
-            try:
-                event = self._channel.get_event()
-            except RdmaError:
-                # What has been read must not be lost. A lasting error comes again.
-                if news:
-                    break
-                raise
-            if event is None:
-                break
-            if event.listener is not None:
-                item = self._admit(event, self._owners[event.listener])
-            else:
-                owner = self._owners.get(event.id)
-                item = None if owner is None else owner.handle(event)
-            if item is not None:
-                news.append(item)
+        # Faults go first, since they explain the disconnections that they cause.
+        for device in self._devices.values():
+            self._read_device_events(device)
+        news = self._end_casualties()
+        if self._deafness is None:
+            news += self._read_cm_events()
         return news
 
     def open_device(self, name: str | None) -> VerbsDevice:
@@ -69,13 +80,22 @@ class VerbsProvider:
         return self.device_of(context)
 
     def resolve(self, address: Address) -> VerbsLink:
-        cm_id = CmId(self._channel)
+        cm_id = self._new_id()
         try:
             cm_id.resolve_address(address, RESOLVE_TIMEOUT)
         except BaseException:
             cm_id.close()
             raise
         link = self._owners[cm_id] = VerbsLink(self, cm_id, address)
+        return link
+
+    def open_direct(
+        self, device: Device, host: str | None, port: int | None, gid_index: int | None, psn: int
+    ) -> VerbsDirectLink:
+        assert isinstance(device, VerbsDevice)
+        device.check_usable()
+        link = VerbsDirectLink(self, device, host, port, gid_index, psn)
+        self._direct_links.add(link)
         return link
 
     def listen(self, address: Address, backlog: int) -> VerbsListener:
@@ -91,7 +111,7 @@ class VerbsProvider:
         raise failed(f"rdma_bind_addr for {address}", errno.EADDRINUSE)
 
     def _listen(self, address: Address, backlog: int) -> VerbsListener:
-        cm_id = CmId(self._channel)
+        cm_id = self._new_id()
         try:
             # The kernel could pick a port that another reusing id has, and listen would refuse it.
             if address.port:
@@ -100,27 +120,98 @@ class VerbsProvider:
                 cm_id.set_ipv6_only()
             cm_id.bind(address)
             cm_id.listen(min(backlog, _MAX_BACKLOG))
+            listener = self._owners[cm_id] = VerbsListener(self, cm_id)
         except BaseException:
             cm_id.close()
             raise
-        listener = self._owners[cm_id] = VerbsListener(self, cm_id)
         return listener
 
     def close(self) -> None:
-        for owner in list(self._owners.values()):
+        for owner in self._everything():
             owner.close()
         while self._devices:
             self._devices.popitem()[1].close()
-        self._channel.close()
+        self._resources.close()
 
     def device_of(self, context: Context) -> VerbsDevice:
         if context not in self._devices:
-            self._devices[context] = VerbsDevice(context)
+            device = VerbsDevice(context, self._report)
+            try:
+                self._selector.add(device.events.fileno())
+            except BaseException:
+                device.close()
+                raise
+            self._devices[context] = device
         return self._devices[context]
 
-    def forget(self, cm_id: CmId) -> None:
-        """Drop the id's events from now on."""
-        self._owners.pop(cm_id, None)
+    def forget(self, key: CmId | VerbsDirectLink) -> None:
+        """Drop its events from now on."""
+        if isinstance(key, CmId):
+            self._owners.pop(key, None)
+        else:
+            self._direct_links.discard(key)
+
+    def _everything(self) -> list[VerbsLink | VerbsListener | VerbsDirectLink]:
+        return [*self._owners.values(), *self._direct_links]
+
+    def _new_id(self) -> CmId:
+        if self._deafness is not None:
+            raise self._deafness.error()
+        return CmId(self._channel)
+
+    def _report(self, device: VerbsDevice, fault: Fault) -> None:
+        self._faults.append((device, fault))
+        os.eventfd_write(self._bell, 1)
+
+    def _read_device_events(self, device: VerbsDevice) -> None:
+        try:
+            events = device.events.get_events()
+        except RdmaError as error:
+            self._selector.drop(device.events.fileno())
+            device.lose(faults.from_error(error, device.name))
+            return
+        for event in events:
+            if event.type is AsyncEventType.COMM_EST:
+                for owner in self._owners.values():
+                    if isinstance(owner, VerbsLink):
+                        owner.notice_traffic(event.source)
+            elif (fault := faults.from_event(event, device.name)) is not None:
+                self._report(device, fault)
+
+    def _end_casualties(self) -> list[LinkEvent]:
+        pending, self._faults = self._faults, []
+        if pending:
+            os.eventfd_read(self._bell)
+        return [
+            item
+            for device, fault in pending
+            for owner in self._everything()
+            if (item := owner.suffer(device, fault)) is not None
+        ]
+
+    def _read_cm_events(self) -> list[LinkEvent]:
+        news: list[LinkEvent | None] = []
+        for _ in range(_EVENTS_PER_FETCH):
+            try:
+                event = self._channel.get_event()
+            except RdmaError as error:
+                # As after a change of credentials. The unread event would keep the channel ready.
+                self._selector.drop(self._channel.fileno())
+                self._deafness = Fault(error.errno or errno.EIO, error.strerror or str(error))
+                news += [owner.abandon(self._deafness.error()) for owner in self._owners.values()]
+                break
+            if event is None:
+                break
+            if event.type is CmEventType.DEVICE_REMOVAL:
+                context = event.id.context
+                if context is not None and context in self._devices:
+                    self._devices[context].lose(faults.removal(context.name))
+                    news += self._end_casualties()
+            if event.listener is not None:
+                news.append(self._admit(event, self._owners[event.listener]))
+            elif (owner := self._owners.get(event.id)) is not None:
+                news.append(owner.handle(event))
+        return list(filter(None, news))
 
     def _admit(self, request: CmEvent, listener: VerbsLink | VerbsListener) -> LinkEvent | None:
         link = VerbsLink(self, request.id, request.id.remote_address, request)

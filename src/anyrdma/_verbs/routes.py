@@ -15,15 +15,12 @@ _NLMSG_ERROR, _NLMSG_DONE = 2, 3
 _RTM_GETADDR, _RTM_GETROUTE = 22, 26
 _NLM_F_REQUEST, _NLM_F_MULTI, _NLM_F_DUMP = 1, 2, 0x300
 _IFA_ADDRESS, _IFA_LOCAL = 1, 2
-_RTA_DST, _RTA_OIF = 1, 4
+_RTA_DST, _RTA_OIF, _RTA_PREFSRC = 1, 4, 7
 
 
 def interface_for(host: str) -> str | None:
     """Return the interface that has this numeric address, or else the one that leads to it."""
-    host, _, scope = host.partition("%")
-    address = ipaddress.ip_address(host)
-    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
-        address = address.ipv4_mapped
+    address, scope = _parse(host)
     if address.is_unspecified:
         return None
     if scope and not scope.isdigit():
@@ -37,6 +34,25 @@ def interface_for(host: str) -> str | None:
         return None
 
 
+def sources_for(host: str) -> list[ipaddress.IPv4Address | ipaddress.IPv6Address]:
+    """Return this numeric address, which may be local, and the source address towards it."""
+    address, _ = _parse(host)
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    try:
+        source = _route(family, address.packed).get(_RTA_PREFSRC)
+    except OSError:
+        source = None
+    return [address] if source is None else [address, ipaddress.ip_address(source)]
+
+
+def _parse(host: str) -> tuple[ipaddress.IPv4Address | ipaddress.IPv6Address, str]:
+    host, _, scope = host.partition("%")
+    address = ipaddress.ip_address(host)
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        return address.ipv4_mapped, scope
+    return address, scope
+
+
 def _owner(family: int, packed: bytes) -> int | None:
     for message in _ask(_RTM_GETADDR, _NLM_F_DUMP, _ADDRESS.pack(family, 0)):
         attributes = _attributes(message[_ADDRESS.size :])
@@ -47,11 +63,15 @@ def _owner(family: int, packed: bytes) -> int | None:
 
 
 def _exit(family: int, packed: bytes) -> int | None:
+    index = _route(family, packed).get(_RTA_OIF)
+    return int(_INDEX.unpack(index)[0]) if index else None
+
+
+def _route(family: int, packed: bytes) -> dict[int, bytes]:
     destination = _ATTRIBUTE.pack(_ATTRIBUTE.size + len(packed), _RTA_DST) + packed
     for message in _ask(_RTM_GETROUTE, 0, _ROUTE.pack(family, 8 * len(packed)) + destination):
-        if index := _attributes(message[_ROUTE.size :]).get(_RTA_OIF):
-            return int(_INDEX.unpack(index)[0])
-    return None
+        return _attributes(message[_ROUTE.size :])
+    return {}
 
 
 def _ask(kind: int, flags: int, body: bytes) -> Iterator[bytes]:

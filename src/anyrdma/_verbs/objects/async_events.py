@@ -19,6 +19,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from . import hotplug
 from .context import Context
 from .failures import failed
 from .library import load
@@ -153,13 +154,15 @@ class _Reader:
         self._raw = load().ffi.new("struct ibv_async_event *")
         os.set_blocking(self._pointer.async_fd, False)
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+        self._node: bytes = load().ffi.string(self._pointer.device.dev_name)
+        self._uevents = hotplug.subscribe()
         self._thread = threading.Thread(
             target=self._watch, name=f"anyrdma-events-{context.name}", daemon=True
         )
         try:
             self._thread.start()
         except RuntimeError:
-            os.close(self._stop)
+            self._release()
             raise
 
     def read(self) -> None:
@@ -179,18 +182,28 @@ class _Reader:
                 return
             else:
                 self.failure = ffi.errno or errno.EIO
-            for channel in self.channels:
-                os.eventfd_write(channel._fd, 1)
+            self._wake_channels()
 
     def join(self) -> None:
         os.eventfd_write(self._stop, 1)
         self._thread.join()
+        self._release()
+
+    def _release(self) -> None:
         os.close(self._stop)
+        if self._uevents is not None:
+            self._uevents.close()
+
+    def _wake_channels(self) -> None:
+        for channel in self.channels:
+            os.eventfd_write(channel._fd, 1)
 
     def _watch(self) -> None:
         poller = select.poll()
         poller.register(self._pointer.async_fd, select.POLLIN)
         poller.register(self._stop, select.POLLIN)
+        if (uevents := self._uevents) is not None:
+            poller.register(uevents, select.POLLIN)
         while True:
             poller.poll()
             with _lock:
@@ -198,6 +211,9 @@ class _Reader:
                 if self.stopped or self.failure:
                     return
                 self.read()
+                if uevents is not None and hotplug.announces_removal(uevents, self._node):
+                    self.failure = errno.EIO
+                    self._wake_channels()
 
 
 def _copy(raw: Any) -> AsyncEvent | None:

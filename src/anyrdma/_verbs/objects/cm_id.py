@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..._model.addresses import Address
+from ..._model.regions import unsigned
 from . import abi, sockaddr
 from .context import Context
 from .failures import failed
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 # The most that three bits hold. For RNR retries it means for ever.
 _RETRIES = 7
+# IBV_EVENT_COMM_EST.
+_COMM_EST = 4
 
 
 class CmId(Resource):
@@ -40,6 +43,12 @@ class CmId(Resource):
         return Context(self._pointer.verbs) if self._pointer.verbs else None
 
     @property
+    def device_port(self) -> int:
+        """The device's port, once an address has tied the id to one."""
+        self._check_open()
+        return int(self._pointer.port_num)
+
+    @property
     def local_address(self) -> Address:
         self._check_open()
         return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.src_storage)[:])
@@ -56,31 +65,44 @@ class CmId(Resource):
     def set_ipv6_only(self) -> None:
         self._enable(abi.RDMA_OPTION_ID_AFONLY)
 
-    def bind(self, address: Address) -> None:
+    def bind(self, address: tuple[str, int]) -> None:
+        """Take a numeric local address and a port, or any port for 0."""
+        address = Address(*address)
         self._call("rdma_bind_addr", sockaddr.pack(address), about=address)
 
-    def listen(self, backlog: int) -> None:
+    def listen(self, backlog: int = 128) -> None:
         self._call("rdma_listen", backlog, about=self.local_address)
 
-    def resolve_address(self, address: Address, timeout: float) -> None:
+    def resolve_address(self, address: tuple[str, int], timeout: float = 5.0) -> None:
         """Start to find the device. ADDR_RESOLVED or ADDR_ERROR follows."""
+        address = Address(*address)
         arguments = (load().ffi.NULL, sockaddr.pack(address), round(timeout * 1000))
         self._call("rdma_resolve_addr", *arguments, about=address)
 
-    def resolve_route(self, timeout: float) -> None:
+    def resolve_route(self, timeout: float = 5.0) -> None:
         """Start to find the path. ROUTE_RESOLVED or ROUTE_ERROR follows."""
         self._call("rdma_resolve_route", round(timeout * 1000), about=self.remote_address)
 
-    def connect(self, private_data: bytes, responder_resources: int, initiator_depth: int) -> None:
+    def connect(
+        self, private_data: bytes = b"", responder_resources: int = 1, initiator_depth: int = 1
+    ) -> None:
         """Start to connect. On siw this blocks while TCP connects."""
         self._negotiate("rdma_connect", private_data, responder_resources, initiator_depth)
 
-    def accept(self, private_data: bytes, responder_resources: int, initiator_depth: int) -> None:
+    def accept(
+        self, private_data: bytes = b"", responder_resources: int = 1, initiator_depth: int = 1
+    ) -> None:
+        """Accept the request that made this id. ESTABLISHED follows."""
         self._negotiate("rdma_accept", private_data, responder_resources, initiator_depth)
 
     def reject(self, private_data: bytes = b"") -> None:
+        _check_private_data(private_data)
         data = private_data or load().ffi.NULL
         self._call("rdma_reject", data, len(private_data), about=self.remote_address)
+
+    def notify_established(self) -> None:
+        """Pass on ``COMM_EST``, so that ESTABLISHED follows even if the handshake's end is lost."""
+        self._call("rdma_notify", _COMM_EST)
 
     def disconnect(self) -> None:
         """Flush the queue pair and tell the peer. On iWARP this waits out a pending connect."""
@@ -102,13 +124,14 @@ class CmId(Resource):
 
     def _negotiate(self, name: str, private_data: bytes, responder: int, initiator: int) -> None:
         ffi = load().ffi
+        _check_private_data(private_data)
         data = ffi.from_buffer(private_data)
         parameters = ffi.new("struct rdma_conn_param *")
         if private_data:
             parameters.private_data = data
             parameters.private_data_len = len(data)
-        parameters.responder_resources = responder
-        parameters.initiator_depth = initiator
+        parameters.responder_resources = unsigned("responder_resources", responder, 8)
+        parameters.initiator_depth = unsigned("initiator_depth", initiator, 8)
         parameters.retry_count = parameters.rnr_retry_count = _RETRIES
         self._call(name, parameters, about=self.remote_address)
 
@@ -117,3 +140,8 @@ class CmId(Resource):
         ffi, _, cm = load()
         if getattr(cm, name)(self._pointer, *arguments):
             raise failed(name if about is None else f"{name} for {about}", ffi.errno)
+
+
+def _check_private_data(data: bytes) -> None:
+    if len(data) > 255:
+        raise ValueError(f"no transport carries {len(data)} bytes of private data")

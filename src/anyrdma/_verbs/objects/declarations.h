@@ -3,11 +3,11 @@
 
 /* The libraries allocate these, so only their leading members are needed. */
 
-struct ibv_device { void *_ops[2]; int node_type; int transport_type; char name[64]; };
+struct ibv_device { void *_ops[2]; int node_type, transport_type; char name[64], dev_name[64]; };
 
-struct rdma_addr { uint64_t src_storage[16], dst_storage[16]; };
+struct rdma_addr { uint64_t src_storage[16], dst_storage[16], _unused[5]; };
 
-struct rdma_route { struct rdma_addr addr; };
+struct rdma_route { struct rdma_addr addr; void *path_rec; int num_paths; };
 
 struct rdma_cm_id {
     struct ibv_context *verbs;
@@ -15,6 +15,8 @@ struct rdma_cm_id {
     void *context;
     struct ibv_qp *qp;
     struct rdma_route route;
+    int ps;
+    uint8_t port_num;
 };
 
 /* The rest are complete, but for the unused members of rdma_cm_event.param. */

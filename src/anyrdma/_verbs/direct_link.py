@@ -1,0 +1,130 @@
+"""Links that are made out of band, by taking a queue pair through its states."""
+
+from __future__ import annotations
+
+import errno
+from ipaddress import IPv6Address
+from typing import TYPE_CHECKING
+
+from .._model import provider as model
+from .._model.addresses import Address
+from .._model.endpoint import Endpoint
+from .._model.errors import UnsupportedError
+from .._model.flags import Access, Capability
+from .._model.provider import LinkChange, LinkEvent, QueueShape
+from . import routes
+from .device import VerbsDevice, VerbsQueuePair
+from .faults import Fault
+from .gid_choice import choose_path
+from .objects.protection_domain import ProtectionDomain
+
+if TYPE_CHECKING:
+    from .provider import VerbsProvider
+
+_NOWHERE = Address("::", 0)
+
+
+class VerbsDirectLink:
+    connect_blocks = False
+    # Known once there is a queue pair.
+    endpoint: Endpoint
+
+    def __init__(
+        self,
+        provider: VerbsProvider,
+        device: VerbsDevice,
+        host: str | None,
+        port: int | None,
+        gid_index: int | None,
+        psn: int,
+    ) -> None:
+        if device.context.is_iwarp:
+            raise UnsupportedError(
+                errno.EOPNOTSUPP,
+                f"{device.name} is an iWARP device, whose queue pairs cannot be connected out of "
+                f"band; use RDMA CM (prepare_connect and create_acceptor)",
+            )
+        wanted = [] if host is None else routes.sources_for(host)
+        ports = device.context.info().ports
+        self._port, self._gid = choose_path(device.name, ports, wanted, port, gid_index)
+        self.device = device
+        self.local_address = self.remote_address = _NOWHERE
+        if self._gid is not None and self._gid.address is not None:
+            self.local_address = Address(str(self._gid.address), 0)
+        self._provider = provider
+        self._psn = psn
+        self._queue_pair: VerbsQueuePair | None = None
+        self._reads = 0
+        self._ended = False
+
+    def create_queue_pair(
+        self, domain: model.ProtectionDomain, shape: QueueShape
+    ) -> VerbsQueuePair:
+        if not isinstance(domain, ProtectionDomain):
+            raise ValueError(f"the domain was not made on {self.device.name}; open one there")
+        port = self._port
+        self._queue_pair = self.device.create_queue_pair(None, port.number, domain, shape)
+        self._reads = min(shape.reads, self.device.limits.reads)
+        # What the peer can really reach is up to each region's rights.
+        access = Access.REMOTE_READ | Access.REMOTE_WRITE
+        if Capability.ATOMIC in self.device.capabilities:
+            access |= Access.REMOTE_ATOMIC
+        self._queue_pair.queues.to_init(port.number, access)
+        self.endpoint = Endpoint(
+            qp_number=self._queue_pair.queues.number,
+            psn=self._psn,
+            lid=port.lid,
+            gid=bytes(16) if self._gid is None else self._gid.gid,
+            mtu=port.mtu,
+        )
+        return self._queue_pair
+
+    def join(self, peer: Endpoint) -> None:
+        assert self._queue_pair is not None
+        queues, gid = self._queue_pair.queues, self._gid
+        on_roce = gid is not None and gid.address is not None
+        # On InfiniBand a global route needs a GID at both ends.
+        gid_index = gid.index if gid is not None and (on_roce or any(peer.gid)) else None
+        queues.to_rtr(
+            peer,
+            port=self._port.number,
+            gid_index=gid_index,
+            mtu=min(self._port.mtu, peer.mtu),
+            # An endpoint does not say how many READs its side makes, so allow for the most.
+            reads=self.device.limits.reads,
+        )
+        queues.to_rts(self._psn, reads=self._reads)
+        if on_roce:
+            address = IPv6Address(peer.gid)
+            self.remote_address = Address(str(address.ipv4_mapped or address), 0)
+
+    def connect(self, private_data: bytes) -> None:
+        raise _not_managed("connect")
+
+    def accept(self, private_data: bytes) -> None:
+        raise _not_managed("accept")
+
+    def reject(self, private_data: bytes) -> None:
+        raise _not_managed("reject")
+
+    def keep_alive(self, interval: float) -> bool:
+        return False
+
+    def suffer(self, device: VerbsDevice, fault: Fault) -> LinkEvent | None:
+        """End, if the fault concerns this link."""
+        queue_pair = self._queue_pair
+        if self._ended or device is not self.device or not (queue_pair and queue_pair.meets(fault)):
+            return None
+        self._ended = True
+        queue_pair.error = queue_pair.error or fault.error()
+        return LinkEvent(LinkChange.ENDED, self, error=queue_pair.error)
+
+    def close(self) -> None:
+        self._provider.forget(self)
+        if self._queue_pair is not None:
+            self._queue_pair.detach()
+            self._queue_pair.close()
+
+
+def _not_managed(call: str) -> UnsupportedError:
+    return UnsupportedError(errno.EOPNOTSUPP, f"{call}: this link is made out of band, by join")
