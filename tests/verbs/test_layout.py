@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from anyrdma import lowlevel
 from anyrdma._model import provider
 from anyrdma._model.completions import WorkStatus
 from anyrdma._model.flags import Access
@@ -22,6 +23,10 @@ INCLUDES = """
 # Only the leading members of these are declared.
 PREFIXES = {
     "ibv_device",
+    "ibv_cq_ex",
+    "ibv_cq_init_attr_ex",
+    "ibv_qp_ex",
+    "ibv_qp_init_attr_ex",
     "ibv_port_attr",
     "rdma_addr",
     "rdma_route",
@@ -84,7 +89,7 @@ def declared_members(ffi, ctype, prefix="", base=0):
             continue
         partial = field.type.cname.removeprefix("struct ") in PREFIXES
         yield prefix + member, base + field.offset, None if partial else ffi.sizeof(field.type)
-        if field.type.kind == "union":
+        if field.type.kind == "union" or "$" in field.type.cname:
             yield from declared_members(ffi, field.type, f"{prefix}{member}.", base + field.offset)
 
 
@@ -97,7 +102,7 @@ def test_declared_structures(disagreements):
     claims = {}
     for name in ffi.list_types()[1]:
         ctype = ffi.typeof(f"struct {name}")
-        if ctype.fields is None:
+        if ctype.fields is None or name == "verbs_context":
             continue
         relation = ">=" if name in PREFIXES else "=="
         claims[f"sizeof(struct {name}) {relation} {ffi.sizeof(ctype)}"] = 1
@@ -105,6 +110,18 @@ def test_declared_structures(disagreements):
             claims |= member_claims(name, path, offset, size)
     assert "offsetof(struct ibv_context_ops, post_send)" in claims
     assert "offsetof(struct rdma_cm_event, param.conn)" in claims
+    assert "offsetof(struct ibv_send_wr, wr.ud.remote_qkey)" in claims
+    assert not disagreements(claims)
+
+
+def test_the_table_of_extended_verbs_counted_from_its_end(disagreements):
+    ffi = library.declarations()
+    ctype = ffi.typeof("struct verbs_context")
+    claims = {
+        f"sizeof({ctype.cname}) - offsetof({ctype.cname}, {path})": ffi.sizeof(ctype) - offset
+        for path, offset, _ in declared_members(ffi, ctype)
+    }
+    assert len(claims) == 4
     assert not disagreements(claims)
 
 
@@ -131,7 +148,15 @@ def test_constants(disagreements):
     claims |= {f"RDMA_CM_EVENT_{member.name}": member.value for member in abi.CmEventType}
     claims |= {f"IBV_WC_{member.name}": member.value for member in WorkStatus}
     claims |= {f"IBV_ACCESS_{member.name}": member.value for member in Access}
-    claims |= {
+    for prefix, members in [
+        ("IBV_WC_", lowlevel.Opcode),
+        ("IBV_WC_", lowlevel.CompletionFlags),
+        ("IBV_QPT_", lowlevel.QueuePairType),
+        ("IBV_QPS_", lowlevel.QueuePairState),
+    ]:
+        claims |= {prefix + member.name: member.value for member in members}
+    assert not disagreements(claims)
+    claims = {
         "IBV_WR_RDMA_WRITE": provider.WRITE,
         "IBV_WR_RDMA_WRITE_WITH_IMM": provider.WRITE_WITH_IMMEDIATE,
         "IBV_WR_SEND": provider.SEND,

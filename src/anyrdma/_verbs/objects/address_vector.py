@@ -7,29 +7,11 @@ from typing import Any
 from ..._model.devices import LinkLayer, PortInfo
 from ..._model.regions import unsigned
 from .context import Context
-from .failures import failed
-from .library import load
 
 #: Enough to cross routers. The usual examples' 1 confines RoCE v2 to one subnet.
 HOP_LIMIT = 64
 
 _UNREACHABLE = (errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENXIO, errno.ENODEV)
-
-
-def checked_port(context: Context, port: int) -> PortInfo:
-    count = device_attributes(context).phys_port_cnt
-    if not 1 <= port <= count:
-        raise ValueError(f"port must be from 1 to {count} on {context.name}, not {port}")
-    return context.query_port(port)
-
-
-def device_attributes(context: Context) -> Any:
-    """Return ``struct ibv_device_attr``, which is cheaper than ``info()`` with its GID tables."""
-    ffi, verbs, _ = load()
-    raw = ffi.new("struct ibv_device_attr *")
-    if code := verbs.ibv_query_device(context._pointer, raw):
-        raise failed(f"ibv_query_device on {context.name}", code)
-    return raw
 
 
 def build(

@@ -22,6 +22,8 @@ _EVENT_TYPES = {member.value: member for member in CmEventType}
 
 @dataclass(frozen=True, slots=True)
 class CmEvent:
+    """News of a :class:`CmId`. It is a copy, and needs no acknowledgement."""
+
     type: CmEventType
     #: With CONNECT_REQUEST this is new, and the reader must close it.
     id: CmId

@@ -2,27 +2,68 @@
 
 import errno
 from socket import ntohl
+from typing import Any, Literal, TypeAlias
 
-from ..._model.provider import Completion
+from ..._model import provider
+from ..._model.completions import WorkStatus
+from . import abi, ledger
+from . import extended as extended_api
 from .abi import IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM, WC
 from .completion_channel import CompletionChannel
+from .completions import Completion, CompletionFlags, Opcode
+from .context import Context
 from .failures import failed, pinning_failed
 from .library import load
 from .resource import Resource
+
+Clock: TypeAlias = Literal["device", "wallclock"]
 
 _BATCH = 128
 _ENTRY_SIZE = WC.size
 _unpack_entries = WC.iter_unpack
 
+_MEMBERS = (
+    abi.IBV_WC_EX_WITH_BYTE_LEN
+    | abi.IBV_WC_EX_WITH_IMM
+    | abi.IBV_WC_EX_WITH_QP_NUM
+    | abi.IBV_WC_EX_WITH_SRC_QP
+    | abi.IBV_WC_EX_WITH_SLID
+)
+_CLOCKS = {
+    None: 0,
+    "device": abi.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP,
+    "wallclock": abi.IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+}
+
 
 class CompletionQueue(Resource):
-    """A queue of at least ``depth`` completions. One more than it holds destroys it."""
+    """A queue of at least ``depth`` completions. One more than it holds destroys it.
 
-    def __init__(self, channel: CompletionChannel, depth: int) -> None:
+    :param source: a device, or a channel on one if the queue is to be armed
+    :param extended: poll through ``ibv_start_poll``
+    :param timestamps: stamp completions in the device's ticks or in nanoseconds since the epoch,
+        which implies ``extended``
+    """
+
+    def __init__(
+        self,
+        source: Context | CompletionChannel,
+        depth: int,
+        *,
+        extended: bool = False,
+        timestamps: Clock | None = None,
+    ) -> None:
         ffi, verbs, _ = load()
-        self.context = context = channel.context
-        self._channel = channel
-        self._armed = channel._armed
+        if not 0 < depth < 2**31:
+            raise ValueError(f"depth must be positive and fit in 31 bits, not {depth}")
+        if timestamps not in _CLOCKS:
+            raise ValueError(f'timestamps must be "device" or "wallclock", not {timestamps!r}')
+        self.channel = channel = source if isinstance(source, CompletionChannel) else None
+        self.context = context = source if isinstance(source, Context) else source.context
+        self.depth = depth
+        self._armed = channel._armed if channel else set()
+        self._timestamps = timestamps
+        self._extended: Any = None
         self._batch = min(depth, _BATCH)
         self._memory = ffi.new("char[]", self._batch * _ENTRY_SIZE)
         self._entries = ffi.cast("struct ibv_wc *", self._memory)
@@ -30,18 +71,70 @@ class CompletionQueue(Resource):
         # ibv_poll_cq and ibv_req_notify_cq are inline functions, which call these.
         self._poll = context._pointer.ops.poll_cq
         self._notify = context._pointer.ops.req_notify_cq
-        with self._creating(channel):
-            self._pointer = verbs.ibv_create_cq(
-                context._pointer, depth, ffi.NULL, channel._pointer, 0
-            )
+        events = channel._pointer if channel else ffi.NULL
+        call = f"ibv_create_cq of {depth} entries on {context.name}"
+        with self._creating(*([channel] if channel else [])):
+            if extended or timestamps:
+                members = {
+                    "cqe": depth,
+                    "channel": events,
+                    "wc_flags": _MEMBERS | _CLOCKS[timestamps],
+                }
+                attributes = ffi.new("struct ibv_cq_init_attr_ex *", members)
+                create = extended_api.operation(context, "create_cq_ex")
+                self._extended = create(context._pointer, attributes)
+                self._pointer = ffi.cast("struct ibv_cq *", self._extended)
+            else:
+                self._pointer = verbs.ibv_create_cq(context._pointer, depth, ffi.NULL, events, 0)
             if not self._pointer:
-                call = f"ibv_create_cq of {depth} entries on {context.name}"
-                raise pinning_failed(call, ffi.errno)
-        channel._queues[self._pointer] = self
+                code = ffi.errno
+                lacking = timestamps and code == errno.EOPNOTSUPP
+                remedy = f"the device has no {timestamps} timestamps" if lacking else None
+                raise pinning_failed(call, code, remedy)
+        if channel:
+            channel._queues[self._pointer] = self
 
-    def _poll_tuples(self) -> list[Completion]:
-        """Remove and return every completion."""
+    def poll(self, limit: int | None = None) -> list[Completion]:
+        """Remove and return the completions that are there, up to ``limit``. Never blocks."""
+        self._check_open()
+        if limit is not None and limit < 1:
+            raise ValueError(f"limit must be positive, not {limit}")
         completions: list[Completion] = []
+        while room := self._batch if limit is None else min(self._batch, limit - len(completions)):
+            stamp = None
+            if self._extended is None:
+                count = self._poll(self._pointer, room, self._entries)
+            else:
+                count, stamp = self._poll_extended()
+            if count < 0 and not completions:
+                raise failed(f"ibv_poll_cq on {self.context.name}", errno.EIO)
+            if count <= 0:
+                break
+            settled = (_settle(self._entries[index], stamp) for index in range(count))
+            completions.extend(filter(None, settled))
+        return completions
+
+    def arm(self) -> None:
+        """Ask for an event after the next completion, unless one is already owed."""
+        # Some drivers lose or postpone a second request that precedes reading the first's event.
+        if self not in self._armed:
+            if self.channel is None:
+                raise ValueError("arm: the queue was made without a completion channel")
+            if code := self._notify(self._pointer, 0):
+                raise failed(f"ibv_req_notify_cq on {self.context.name}", abs(code))
+            self._armed.add(self)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._poll = self._notify = self._refuse
+            if self.channel:
+                self.channel._queues.pop(self._pointer, None)
+            self._armed.discard(self)
+        super().close()
+
+    def _poll_tuples(self) -> list[provider.Completion]:
+        """Remove every completion, for the provider, whose requests are in no ledger."""
+        completions: list[provider.Completion] = []
         while count := self._poll(self._pointer, self._batch, self._entries):
             if count < 0:
                 if completions:
@@ -58,20 +151,58 @@ class CompletionQueue(Resource):
                 break
         return completions
 
-    def arm(self) -> None:
-        """Ask for an event after the next completion, unless one is already owed."""
-        # Some drivers lose or postpone a second request that precedes reading the first's event.
-        if self not in self._armed:
-            if code := self._notify(self._pointer, 0):
-                raise failed(f"ibv_req_notify_cq on {self.context.name}", abs(code))
-            self._armed.add(self)
-
-    def close(self) -> None:
-        if not self._closed:
-            self._poll = self._notify = self._refuse
-            self._channel._queues.pop(self._pointer, None)
-            self._armed.discard(self)
-        super().close()
+    def _poll_extended(self) -> tuple[int, int | None]:
+        """Copy one completion to the first entry. Return a count, as ibv_poll_cq does."""
+        # ibv_next_poll is avoided: before rdma-core 55, rxe's overruns the queue.
+        queue, entry, stamp = self._extended, self._entries, None
+        if code := queue.start_poll(queue, load().ffi.new("struct ibv_poll_cq_attr *")):
+            return (0 if code == errno.ENOENT else -1), None
+        try:
+            entry.wr_id, entry.status = queue.wr_id, queue.status
+            entry.qp_num, entry.vendor_err = queue.read_qp_num(queue), queue.read_vendor_err(queue)
+            if not entry.status:
+                entry.opcode, entry.wc_flags = queue.read_opcode(queue), queue.read_wc_flags(queue)
+                entry.byte_len = queue.read_byte_len(queue)
+                entry.src_qp, entry.slid = queue.read_src_qp(queue), queue.read_slid(queue)
+                if entry.wc_flags & (CompletionFlags.WITH_IMM | CompletionFlags.WITH_INV):
+                    entry.imm_data = queue.read_imm_data(queue)
+                if self._timestamps == "device":
+                    stamp = queue.read_completion_ts(queue)
+                elif self._timestamps == "wallclock":
+                    stamp = queue.read_completion_wallclock_ns(queue)
+        finally:
+            queue.end_poll(queue)
+        return 1, stamp
 
     def _destroy(self) -> None:
         load().verbs.ibv_destroy_cq(self._pointer)
+
+
+def _settle(raw: Any, timestamp: int | None) -> Completion | None:
+    entry = ledger.settle(raw.wr_id, succeeded=not raw.status)
+    if entry is None:
+        return None
+    if raw.status:
+        # The device's opcode means nothing here.
+        return Completion(
+            wr_id=entry.wr_id,
+            status=WorkStatus(raw.status),
+            opcode=entry.opcode,
+            qp_number=raw.qp_num,
+            vendor_error=raw.vendor_err,
+        )
+    flags = CompletionFlags(raw.wc_flags)
+    written = raw.opcode == Opcode.RECV_RDMA_WITH_IMM
+    return Completion(
+        wr_id=entry.wr_id,
+        status=WorkStatus.SUCCESS,
+        opcode=Opcode.RECV_RDMA_WITH_IMM if written else entry.opcode,
+        qp_number=raw.qp_num,
+        byte_length=raw.byte_len,
+        flags=flags,
+        immediate=ntohl(raw.imm_data) if CompletionFlags.WITH_IMM in flags else None,
+        invalidated_rkey=raw.imm_data if CompletionFlags.WITH_INV in flags else None,
+        source_qp=raw.src_qp,
+        source_lid=raw.slid,
+        timestamp=timestamp,
+    )

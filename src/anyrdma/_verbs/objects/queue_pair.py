@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
+from ..._model.errors import RdmaError
+from ..._model.regions import unsigned
+from . import abi, receiving
+from . import extended as extended_api
 from .completion_queue import CompletionQueue
-from .failures import pinning_failed
+from .failures import pinning_failed, post_failed
 from .fast_path import FastPath
+from .ledger import Ledger
 from .library import load
 from .protection_domain import ProtectionDomain
+from .queue_states import QueuePairState, QueueStates
 from .queue_states import QueuePairType as QueuePairType
-from .queue_states import QueueStates
+from .receiving import Memory
+from .sending import Request, SendBatch, Sender
+from .shared_receive_queue import SharedReceiveQueue
 
 if TYPE_CHECKING:
     from .cm_id import CmId
 
 
-class QueuePair(QueueStates):
-    """A send queue and a receive queue."""
+class QueuePair(QueueStates, Sender):
+    """A send queue and a receive queue.
+
+    With a ``cm_id`` the connection manager takes it through its states. Without one, call
+    :meth:`to_init`, :meth:`to_rtr` and :meth:`to_rts`. Closing it discards unpolled completions.
+
+    :param receive_cq: by default, ``send_cq``
+    :param srq: where receives come from, instead of a queue of its own
+    :param elements: the most spans in one request
+    :param max_inline: the most plain bytes in one request; the device may allow more
+    :param extended: post through ``ibv_wr_*``
+    """
 
     def __init__(
         self,
@@ -27,52 +49,169 @@ class QueuePair(QueueStates):
         *,
         cm_id: CmId | None = None,
         type: QueuePairType = QueuePairType.RC,
+        srq: SharedReceiveQueue | None = None,
         send_depth: int = 64,
         receive_depth: int = 64,
         elements: int = 1,
         max_inline: int = 0,
+        extended: bool = False,
     ) -> None:
-        ffi, verbs, cm = load()
-        receive_cq = receive_cq or send_cq
-        self.context = context = domain.context
+        ffi = load().ffi
+        self.domain = domain
+        self.context = domain.context
         self.type = QueuePairType(type)
+        self.send_cq = send_cq
+        self.receive_cq = receive_cq or send_cq
+        self.srq = srq
+        self.send_depth = unsigned("send_depth", send_depth, 31)
+        self.receive_depth = 0 if srq else unsigned("receive_depth", receive_depth, 31)
+        self.elements = unsigned("elements", elements, 31)
         self._cm_id = cm_id
         self._fast: FastPath | None = None
-        parts = [part for part in (send_cq, receive_cq, domain, cm_id) if part is not None]
+        self._sends = Ledger(self.send_depth, ordered=True)
+        self._receives = Ledger(self.receive_depth, ordered=False)
+        parts = [part for part in (send_cq, self.receive_cq, srq, domain, cm_id) if part]
         with self._creating(*parts):
-            if not context == send_cq.context == receive_cq.context or (
-                cm_id is not None and cm_id.context != context
-            ):
-                raise ValueError(f"the domain is on {context.name}, and the rest is not")
-            attributes = ffi.new("struct ibv_qp_init_attr *")
-            attributes.send_cq, attributes.recv_cq = send_cq._pointer, receive_cq._pointer
-            attributes.cap = (send_depth, receive_depth, elements, elements, max_inline)
+            if any(part.context != self.context for part in parts):
+                raise ValueError(
+                    f"the domain is on {self.context.name}, and the connection or one of its "
+                    f"queues is not; make them all on one device"
+                )
+            # It begins with the members of the plain structure.
+            attributes = ffi.new("struct ibv_qp_init_attr_ex *")
+            attributes.send_cq, attributes.recv_cq = send_cq._pointer, self.receive_cq._pointer
+            attributes.srq = srq._pointer if srq else ffi.NULL
             attributes.qp_type = self.type
-            if cm_id is None:
-                self._pointer = verbs.ibv_create_qp(domain._pointer, attributes)
-            elif cm_id._pointer.qp:
-                raise ValueError("the CM id already has a queue pair")
-            else:
-                cm.rdma_create_qp(cm_id._pointer, domain._pointer, attributes)
-                self._pointer = cm_id._pointer.qp
-            if not self._pointer:
-                raise pinning_failed(f"ibv_create_qp on {context.name}", ffi.errno)
+            inline = unsigned("max_inline", max_inline, 31)
+            attributes.cap = (send_depth, self.receive_depth, elements, elements, inline)
+            if extended:
+                attributes.comp_mask = abi.IBV_QP_INIT_ATTR_PD | abi.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
+                attributes.pd = domain._pointer
+                attributes.send_ops_flags = extended_api.send_operations(self.context, self.type)
+            self._pointer = self._create(attributes)
         self.number: int = self._pointer.qp_num
-        self.elements = elements
         self.max_inline: int = attributes.cap.max_inline_data
+        self._operations: int = attributes.send_ops_flags
+        self._extended = load().verbs.ibv_qp_to_qp_ex(self._pointer) if extended else None
+
+    def post_receive(self, into: Memory = (), *, wr_id: int = 0) -> None:
+        """Offer memory for one message. On UD its first 40 bytes take the routing header."""
+        self._check_open()
+        if self.srq is not None:
+            raise ValueError("post_receive: this queue pair has an SRQ; post to that")
+        self._require("post_receive", QueuePairState.INIT)
+        spans = receiving.spans_of(into, self.domain, self.elements, writes=True)
+        post = partial(self.context._pointer.ops.post_recv, self._pointer)
+        receiving.post_receive("ibv_post_recv", post, self._receives, self.domain, spans, wr_id)
+
+    @contextmanager
+    def batch(self) -> Iterator[SendBatch]:
+        """Collect requests, and post them in one call unless the block raises."""
+        batch = SendBatch(self)
+        try:
+            yield batch
+        finally:
+            requests, batch._requests = batch._requests, None
+        if requests:
+            self._post(requests)
+
+    def to_reset(self) -> None:
+        """Go back to RESET, and discard what is posted or unpolled."""
+        self._modify(qp_state=QueuePairState.RESET)
+        self._sends.clear()
+        self._receives.clear()
 
     def close(self) -> None:
         if self._fast is not None:
             self._fast.disable(self._refuse)
+        if self._children:
+            # A bound window puts off the destruction, but traffic must stop now.
+            with suppress(RdmaError):
+                self.to_error()
         super().close()
 
+    @property
+    def _queue_pair(self) -> QueuePair:
+        return self
+
     def _fast_path(self) -> FastPath:
+        """Return the provider's way to post, which cannot be mixed with the public one."""
         if self._fast is None:
             self._fast = FastPath(self.context, self._pointer, self.elements, self.max_inline)
         return self._fast
+
+    def _create(self, attributes: Any) -> Any:
+        ffi, verbs, cm = load()
+        plain = ffi.cast("struct ibv_qp_init_attr *", attributes)
+        create = attributes.comp_mask and extended_api.operation(self.context, "create_qp_ex")
+        if self._cm_id is None:
+            call = "ibv_create_qp"
+            if create:
+                pointer = create(self.context._pointer, attributes)
+            else:
+                pointer = verbs.ibv_create_qp(self.domain._pointer, plain)
+        else:
+            call, cm_id = "rdma_create_qp", self._cm_id._pointer
+            if cm_id.qp:
+                raise ValueError("the CM id already has a queue pair")
+            if self.type is not QueuePairType.RC:
+                raise ValueError(f"a CM id takes an RC queue pair, not {self.type.name}")
+            if create:
+                cm.rdma_create_qp_ex(cm_id, attributes)
+            else:
+                cm.rdma_create_qp(cm_id, self.domain._pointer, plain)
+            pointer = cm_id.qp
+        if not pointer:
+            raise pinning_failed(
+                f"{call} on {self.context.name}",
+                ffi.errno,
+                f"try smaller depths or fewer elements, and check that the device has "
+                f"{self.type.name} and {attributes.cap.max_inline_data} inline bytes",
+            )
+        return pointer
+
+    def _require(self, call: str, state: QueuePairState) -> None:
+        # Some drivers would queue the request and fail. On iWARP only the kernel knows the state.
+        if self._pointer.state < state and not self.context.is_iwarp:
+            current = QueuePairState(self._pointer.state).name
+            raise ValueError(f"{call}: the state is {current}, and must have reached {state.name}")
+
+    def _submit(self, request: Request) -> None:
+        self._post([request])
+
+    def _post(self, requests: Sequence[Request]) -> None:
+        self._check_open()
+        self._require("posting", QueuePairState.RTS)
+        ffi = load().ffi
+        raws = [request.raw for request in requests]
+        extended = all(extended_api.can_post(raw, self._operations) for raw in raws)
+        call = f"{'ibv_wr_complete' if extended else 'ibv_post_send'} on {self.context.name}"
+        for request in requests:
+            if request.window is not None:
+                request.window._check_open()
+        tokens = self._sends.add(call, [request.entry for request in requests])
+        for request, token in zip(requests, tokens, strict=True):
+            request.raw.wr_id = token
+            if request.prepare is not None:
+                self._sends.on_success(token, request.prepare())
+        if extended:
+            code = extended_api.post(self._extended, raws, self.type is QueuePairType.UD)
+            posted = 0
+        else:
+            for raw, following in pairwise(raws):
+                raw.next = following
+            refused = ffi.new("struct ibv_send_wr **")
+            code = self.context._pointer.ops.post_send(self._pointer, raws[0], refused)
+            posted = raws.index(refused[0]) if code and refused[0] else len(raws)
+        if code:
+            error = post_failed(call, code, ffi.errno)
+            self._sends.drop(tokens[posted:])
+            raise error
 
     def _destroy(self) -> None:
         if self._cm_id is None:
             load().verbs.ibv_destroy_qp(self._pointer)
         else:
             load().cm.rdma_destroy_qp(self._cm_id._pointer)
+        self._sends.clear()
+        self._receives.clear()

@@ -120,7 +120,7 @@ class QueueStates(Resource):
         :param qkey: what a datagram must carry to be received (UD)
         """
         self._expect("to_init", QueuePairState.RESET, QueuePairState.INIT)
-        address_vector.checked_port(self.context, port)
+        self.context.query_port(port, gids=False)
         members = {"port_num": port, "pkey_index": unsigned("pkey_index", pkey_index, 16)}
         if self.type is QueuePairType.UD:
             members["qkey"] = unsigned("qkey", qkey, 32)
@@ -160,7 +160,7 @@ class QueueStates(Resource):
         if peer is None:
             self._modify(qp_state=QueuePairState.RTR)
             return
-        info = address_vector.checked_port(self.context, current.port if port is None else port)
+        info = self.context.query_port(current.port if port is None else port)
         if info.number != current.port:
             raise ValueError(f"port is {port}, but to_init chose port {current.port}")
         mtu = min(info.mtu, peer.mtu) if mtu is None else mtu
@@ -234,7 +234,7 @@ class QueueStates(Resource):
         return current
 
     def _checked_reads(self, reads: int, limit: str) -> int:
-        most = min(getattr(address_vector.device_attributes(self.context), limit), 255)
+        most = min(getattr(self.context._raw_device(), limit), 255)
         if not 0 <= reads <= most:
             raise ValueError(f"reads must be from 0 to {most} on {self.context.name}, not {reads}")
         return reads

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import errno
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn, Self
 
@@ -53,13 +53,9 @@ class Resource:
     @contextmanager
     def _creating(self, *parents: Resource) -> Iterator[None]:
         """Hold the parents from before the C constructor runs, and let go if it fails."""
-        with _lock:
-            for parent in parents:
-                parent._check_open()
-            for parent in parents:
-                parent._children += 1
-            self._parents = parents
-            _live.add(self)
+        hold(parents)
+        self._parents = parents
+        _live.add(self)
         try:
             yield
         except BaseException:
@@ -74,12 +70,7 @@ class Resource:
     def _release_parents(self) -> None:
         parents, self._parents = self._parents, ()
         _live.discard(self)
-        for parent in parents:
-            with _lock:
-                parent._children -= 1
-                unused = parent._closed and not parent._children
-            if unused:
-                parent._finish()
+        release(parents)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -88,3 +79,21 @@ class Resource:
     def _refuse(self, *arguments: object) -> NoReturn:
         """Raise. Closing puts this in place of a C function, which spares hot paths a check."""
         raise RdmaError(errno.EBADF, f"the {type(self).__name__} is closed")
+
+
+def hold(resources: Sequence[Resource]) -> None:
+    """Put off the destruction of all of these, or of none if any is closed."""
+    with _lock:
+        for resource in resources:
+            resource._check_open()
+        for resource in resources:
+            resource._children += 1
+
+
+def release(resources: Sequence[Resource]) -> None:
+    for resource in resources:
+        with _lock:
+            resource._children -= 1
+            unused = resource._closed and not resource._children
+        if unused:
+            resource._finish()

@@ -15,7 +15,10 @@ SOCKADDR_IN6 = Struct("HH4x16sI")
 def pack(address: Address) -> bytes:
     host, _, scope = address.host.partition("%")
     family, port = address.family, socket.htons(address.port)
-    packed = socket.inet_pton(family, host)
+    try:
+        packed = socket.inet_pton(family, host)
+    except OSError:
+        raise ValueError(f"{host!r} is not a numeric IP address; resolve it first") from None
     if family == socket.AF_INET:
         return SOCKADDR_IN.pack(family, port, packed)
     index = int(scope or 0) if not scope or scope.isdigit() else socket.if_nametoindex(scope)

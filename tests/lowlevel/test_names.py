@@ -1,0 +1,27 @@
+"""The public names are a promise, so a change to them must be deliberate."""
+
+import subprocess
+import sys
+
+from anyrdma import lowlevel
+
+PUBLIC = """
+    AddressHandle AsyncCompletionQueue AsyncEvent AsyncEventChannel AsyncEventType CmChannel CmEvent
+    CmEventType CmId Completion CompletionChannel CompletionFlags CompletionQueue Context
+    Destination MemoryRegion MemoryWindow Opcode ProtectionDomain QueuePair QueuePairAttributes
+    QueuePairState QueuePairType SendBatch SharedReceiveQueue Span
+"""
+
+
+def test_the_public_names_are_these_and_documented():
+    assert sorted(lowlevel.__all__) == sorted(PUBLIC.split())
+    assert sorted(name for name in vars(lowlevel) if name[0] != "_") == sorted(lowlevel.__all__)
+    assert [name for name in lowlevel.__all__ if not getattr(lowlevel, name).__doc__] == []
+
+
+def test_it_is_imported_on_request_and_loads_no_library():
+    program = (
+        "import sys, anyrdma; print('anyrdma.lowlevel' in sys.modules); "
+        "import anyrdma.lowlevel; print('cffi' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\nFalse\n"
