@@ -6,6 +6,7 @@ import errno
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
+from .._model.devices import PortState
 from .._model.errors import RdmaError
 from .._model.flags import Capability
 from .._model.provider import Completion, Limits, QueueShape
@@ -190,7 +191,14 @@ class VerbsQueuePair:
         for fault in (*pending, device.loss):
             if fault is not None and self.meets(fault):
                 return fault.error()
-        return None
+        # The flush can even precede the event, which the kernel sends from a work queue.
+        try:
+            state = device.context.query_port(self._port, gids=False).state
+        except RdmaError as error:
+            return faults.from_error(error, device.name).error()
+        return (
+            faults.port_down(device.name, self._port).error() if state is PortState.DOWN else None
+        )
 
     def meets(self, fault: Fault) -> bool:
         """Say whether a fault of this device concerns this queue pair."""

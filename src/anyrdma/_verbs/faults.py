@@ -41,6 +41,11 @@ def removal(device: str) -> Fault:
     return Fault(errno.ENODEV, f"the RDMA device {device} was removed; see the kernel log")
 
 
+def port_down(device: str, port: int | None) -> Fault:
+    message = f"port {port} of {device} went down; check its cable and its interface"
+    return Fault(errno.ENETDOWN, message, port=port)
+
+
 def from_error(error: RdmaError, device: str, source: Resource | None = None) -> Fault:
     """Interpret the failure of a call that reads or arms a descriptor."""
     if error.errno in (errno.EIO, errno.ENODEV):
@@ -54,10 +59,7 @@ def from_event(event: AsyncEvent, device: str) -> Fault | None:
         message = f"the RDMA device {device} failed or was removed ({name}); see the kernel log"
         return Fault(errno.EIO, message)
     if event.type is AsyncEventType.PORT_ERR:
-        message = (
-            f"port {event.port} of {device} went down ({name}); check its cable and its interface"
-        )
-        return Fault(errno.ENETDOWN, message, port=event.port)
+        return port_down(device, event.port)
     if event.type in _QUEUE_FAULTS and event.source is not None:
         message = f"{name} on {device}: {_QUEUE_FAULTS[event.type]}"
         return Fault(errno.ECONNABORTED, message, source=event.source)
