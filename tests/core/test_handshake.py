@@ -295,3 +295,15 @@ async def test_the_exchange_refuses_what_is_no_endpoint(data, error):
     async with stream, sent:
         with pytest.raises(error):
             await exchange_endpoints(stream, OWN)
+
+
+@pytest.mark.parametrize("joining", [0, 1])
+async def test_work_on_soft_fails_if_the_peer_never_joins(joining):
+    async with open_fabric("soft") as fabric:
+        options = Options(connect_timeout=0.05)
+        ends = [await fabric.prepare_handshake(options=options) for _ in range(2)]
+        # The end with the lesser port connects and the other listens.
+        ends.sort(key=lambda end: end.endpoint.lid)
+        connection = await ends[joining].handshake(ends[1 - joining].endpoint)
+        with pytest.raises(anyio.BrokenResourceError, match="connect_timeout"):
+            await connection.send(b"anyone?")

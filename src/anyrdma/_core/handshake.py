@@ -63,7 +63,17 @@ class PreparedConnection(AsyncResource):
             self._connection._abort()
             raise
         circuit.establish()
+        if self._link.awaits_peer:
+            timers = circuit.scope.timers
+            timers.call_later(circuit.options.connect_timeout, self._give_up)
+            circuit.on_end.append(lambda: timers.cancel(self._give_up))
         return self._connection
+
+    def _give_up(self) -> None:
+        if self._link.awaits_peer:
+            self._connection._circuit.end(
+                TimeoutError("the peer did not call handshake() within Options.connect_timeout")
+            )
 
     async def aclose(self) -> None:
         await self._connection.aclose()

@@ -258,6 +258,10 @@ class DirectLink(Link, Protocol):
     def endpoint(self) -> Endpoint:
         """Known once the link has its queue pair."""
 
+    @property
+    def awaits_peer(self) -> bool:
+        """Whether work would wait for the peer's ``join`` without ever failing by itself."""
+
     def join(self, peer: Endpoint) -> None:
         """Make the queue pair ready to send, without waiting for the peer or for an event."""
 

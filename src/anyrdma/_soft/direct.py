@@ -66,6 +66,10 @@ class SoftDirectLink(SoftLink):
             mtu=MTUS[-1],
         )
 
+    @property
+    def awaits_peer(self) -> bool:
+        return not self._prepared("join").started
+
     def join(self, peer: Endpoint) -> None:
         own = self.endpoint
         ip = ipaddress.IPv6Address(peer.gid)

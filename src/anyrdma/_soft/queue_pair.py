@@ -72,7 +72,7 @@ class SoftQueuePair:
         self._responder = Responder(domain, self._outbox, self._completions)
         self._deframer = Deframer(self._requester, self._responder)
 
-        self._started = False
+        self.started = False
         self._extended = False
         self._ended = False
         self._failure: OSError | None = None
@@ -90,7 +90,7 @@ class SoftQueuePair:
 
     def start(self, socket: Socket, terms: Terms) -> None:
         self._socket = socket
-        self._started = True
+        self.started = True
         self._extended = terms.extended
         self._listening = not terms.may_send_first
         self._direct = terms.extended and not terms.crc
@@ -160,13 +160,13 @@ class SoftQueuePair:
     def _check(self, operation: Operation) -> None:
         if len(operation[1]) > self.shape.elements or operation[2] > wire.MAX_MESSAGE:
             raise RdmaError(errno.EINVAL, "post: too many elements or bytes; split the request")
-        if not self._extended and self._started and operation[0] not in _STANDARD:
+        if not self._extended and self.started and operation[0] not in _STANDARD:
             raise UnsupportedError(
                 errno.EOPNOTSUPP, "post: a standard iWARP peer has no immediates or atomics"
             )
 
     def _submit(self, chain: Sequence[Work]) -> None:
-        if not (self._started or self._ended or self._listening):
+        if not (self.started or self._ended or self._listening):
             raise RdmaError(errno.EINVAL, "post: the link is not established; connect it first")
         if len(chain) > self._send_room:
             raise RdmaError(errno.ENOMEM, "post: the send queue is full; poll it first")
@@ -363,7 +363,7 @@ class SoftQueuePair:
 
     def disconnect(self) -> None:
         """End the connection, first telling the peer which of its requests took effect."""
-        if self._started and not self._ended:
+        if self.started and not self._ended:
             self._responder.acknowledge()
         self.end(None)
         self.poll()

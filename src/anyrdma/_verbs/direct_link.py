@@ -26,6 +26,8 @@ _NOWHERE = Address("::", 0)
 
 class VerbsDirectLink:
     connect_blocks = False
+    # The device gives up when its retries run out.
+    awaits_peer = False
     # Known once there is a queue pair.
     endpoint: Endpoint
 
