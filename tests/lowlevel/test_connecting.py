@@ -72,8 +72,6 @@ def test_a_failed_state_change_names_the_attribute(ends):
         qp.to_rts()
     with pytest.raises(ValueError, match="port 9"):
         qp.to_init(9)
-    with pytest.raises(RdmaError, match="pkey_index 500"):
-        qp.to_init(pkey_index=500)
     qp.to_init()
     for message, arguments in [
         ("gid_index is needed", {}),

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 from ..._model import provider
 from ..._model.completions import WorkStatus
-from . import abi, ledger
+from . import abi, ledger, quirks
 from . import extended as extended_api
 from .abi import IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM, WC
 from .completion_channel import CompletionChannel
@@ -110,7 +110,7 @@ class CompletionQueue(Resource):
                 raise failed(f"ibv_poll_cq on {self.context.name}", errno.EIO)
             if count <= 0:
                 break
-            settled = (_settle(self._entries[index], stamp) for index in range(count))
+            settled = (_settle(self.context, self._entries[index], stamp) for index in range(count))
             completions.extend(filter(None, settled))
         return completions
 
@@ -164,7 +164,8 @@ class CompletionQueue(Resource):
                 entry.opcode, entry.wc_flags = queue.read_opcode(queue), queue.read_wc_flags(queue)
                 entry.byte_len = queue.read_byte_len(queue)
                 entry.src_qp, entry.slid = queue.read_src_qp(queue), queue.read_slid(queue)
-                if entry.wc_flags & (CompletionFlags.WITH_IMM | CompletionFlags.WITH_INV):
+                flags = quirks.completion_flags(self.context, entry.wc_flags)
+                if flags & (CompletionFlags.WITH_IMM | CompletionFlags.WITH_INV):
                     entry.imm_data = queue.read_imm_data(queue)
                 if self._timestamps == "device":
                     stamp = queue.read_completion_ts(queue)
@@ -178,7 +179,7 @@ class CompletionQueue(Resource):
         load().verbs.ibv_destroy_cq(self._pointer)
 
 
-def _settle(raw: Any, timestamp: int | None) -> Completion | None:
+def _settle(context: Context, raw: Any, timestamp: int | None) -> Completion | None:
     entry = ledger.settle(raw.wr_id, succeeded=not raw.status)
     if entry is None:
         return None
@@ -191,7 +192,7 @@ def _settle(raw: Any, timestamp: int | None) -> Completion | None:
             qp_number=raw.qp_num,
             vendor_error=raw.vendor_err,
         )
-    flags = CompletionFlags(raw.wc_flags)
+    flags = quirks.completion_flags(context, raw.wc_flags)
     written = raw.opcode == Opcode.RECV_RDMA_WITH_IMM
     return Completion(
         wr_id=entry.wr_id,

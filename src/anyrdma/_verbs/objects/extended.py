@@ -9,6 +9,7 @@ from .context import Context
 from .failures import failed
 from .library import load
 from .queue_states import QueuePairType
+from .quirks import is_rxe
 
 _IS_EXTENDED = 2**64 - 1
 
@@ -50,10 +51,13 @@ def send_operations(context: Context, kind: QueuePairType) -> int:
     return flags
 
 
-def can_post(request: Any, operations: int) -> bool:
+def can_post(context: Context, request: Any, operations: int) -> bool:
     """Say whether ``ibv_wr_*`` can take this ``ibv_send_wr``."""
     # Each flag's bit is its opcode. The builders of the rest may be null pointers.
-    return bool(operations >> request.opcode & 1)
+    if not operations >> request.opcode & 1:
+        return False
+    # rxe's wr_set_sge_list gets the total length wrong when the elements differ in length.
+    return request.num_sge <= 1 or not is_rxe(context)
 
 
 def post(queue: Any, requests: Sequence[Any], datagrams: bool) -> int:
@@ -70,7 +74,8 @@ def post(queue: Any, requests: Sequence[Any], datagrams: bool) -> int:
 
 def _build(queue: Any, request: Any, datagram: bool) -> None:
     queue.wr_id = request.wr_id
-    queue.wr_flags = request.send_flags & ~abi.IBV_SEND_INLINE
+    # IBV_SEND_INLINE stays in, since rxe's wr_set_inline_data does not set it.
+    queue.wr_flags = request.send_flags
     rdma, atomic = request.wr.rdma, request.wr.atomic
     match request.opcode:
         case abi.IBV_WR_SEND:

@@ -184,7 +184,7 @@ class QueuePair(QueueStates, Sender):
         self._require("posting", QueuePairState.RTS)
         ffi = load().ffi
         raws = [request.raw for request in requests]
-        extended = all(extended_api.can_post(raw, self._operations) for raw in raws)
+        extended = all(extended_api.can_post(self.context, raw, self._operations) for raw in raws)
         call = f"{'ibv_wr_complete' if extended else 'ibv_post_send'} on {self.context.name}"
         for request in requests:
             if request.window is not None:
@@ -196,13 +196,17 @@ class QueuePair(QueueStates, Sender):
                 self._sends.on_success(token, request.prepare())
         if extended:
             code = extended_api.post(self._extended, raws, self.type is QueuePairType.UD)
-            posted = 0
+            posted = 0 if code else len(raws)
         else:
             for raw, following in pairwise(raws):
                 raw.next = following
             refused = ffi.new("struct ibv_send_wr **")
             code = self.context._pointer.ops.post_send(self._pointer, raws[0], refused)
             posted = raws.index(refused[0]) if code and refused[0] else len(raws)
+        for request in requests[:posted]:
+            if request.window is not None:
+                # The driver names the window by this key in the next bind, and never updates it.
+                request.window._pointer.rkey = request.window.rkey
         if code:
             error = post_failed(call, code, ffi.errno)
             self._sends.drop(tokens[posted:])
