@@ -64,6 +64,7 @@ class CompletionQueue(Resource):
         self._armed = channel._armed if channel else set()
         self._timestamps = timestamps
         self._extended: Any = None
+        self._aside: list[Completion] = []
         self._batch = min(depth, _BATCH)
         self._memory = ffi.new("char[]", self._batch * _ENTRY_SIZE)
         self._entries = ffi.cast("struct ibv_wc *", self._memory)
@@ -99,7 +100,8 @@ class CompletionQueue(Resource):
         self._check_open()
         if limit is not None and limit < 1:
             raise ValueError(f"limit must be positive, not {limit}")
-        completions: list[Completion] = []
+        completions = self._aside[:limit]
+        del self._aside[:limit]
         while room := self._batch if limit is None else min(self._batch, limit - len(completions)):
             stamp = None
             if self._extended is None:
@@ -131,6 +133,10 @@ class CompletionQueue(Resource):
                 self.channel._queues.pop(self._pointer, None)
             self._armed.discard(self)
         super().close()
+
+    def _set_aside(self) -> None:
+        """Take what the device has completed, and keep it for ``poll``."""
+        self._aside = self.poll()
 
     def _poll_tuples(self) -> list[provider.Completion]:
         """Remove every completion, for the provider, whose requests are in no ledger."""

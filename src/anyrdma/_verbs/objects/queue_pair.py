@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,6 +27,8 @@ from .shared_receive_queue import SharedReceiveQueue
 
 if TYPE_CHECKING:
     from .cm_id import CmId
+
+_REFUSALS = (errno.EINVAL, errno.ENOMEM, errno.ENOSPC, errno.EOPNOTSUPP)
 
 
 class QueuePair(QueueStates, Sender):
@@ -117,6 +120,7 @@ class QueuePair(QueueStates, Sender):
 
     def to_reset(self) -> None:
         """Go back to RESET, and discard what is posted or unpolled."""
+        self._save_shared_receives()
         self._modify(qp_state=QueuePairState.RESET)
         self._sends.clear()
         self._receives.clear()
@@ -124,6 +128,7 @@ class QueuePair(QueueStates, Sender):
     def close(self) -> None:
         if self._fast is not None:
             self._fast.disable(self._refuse)
+        self._save_shared_receives()
         if self._children:
             # A bound window puts off the destruction, but traffic must stop now.
             with suppress(RdmaError):
@@ -196,7 +201,8 @@ class QueuePair(QueueStates, Sender):
                 self._sends.on_success(token, request.prepare())
         if extended:
             code = extended_api.post(self._extended, raws, self.type is QueuePairType.UD)
-            posted = 0 if code else len(raws)
+            # Any other failure is the doorbell's, and the requests are queued by then.
+            posted = 0 if abs(code) in _REFUSALS else len(raws)
         else:
             for raw, following in pairwise(raws):
                 raw.next = following
@@ -210,7 +216,17 @@ class QueuePair(QueueStates, Sender):
         if code:
             error = post_failed(call, code, ffi.errno)
             self._sends.drop(tokens[posted:])
+            for request in requests[posted:]:
+                if request.window is not None:
+                    request.window.rkey = request.window._pointer.rkey
             raise error
+
+    def _save_shared_receives(self) -> None:
+        # Hardware erases our unpolled completions, and the SRQ would never get those slots back.
+        if self.srq is not None and not self.receive_cq.closed:
+            with suppress(RdmaError):
+                self._modify(qp_state=QueuePairState.ERR)
+                self.receive_cq._set_aside()
 
     def _destroy(self) -> None:
         if self._cm_id is None:
