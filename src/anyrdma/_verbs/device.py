@@ -12,7 +12,7 @@ from .._model.flags import Capability
 from .._model.provider import Completion, Limits, QueueShape
 from . import faults
 from .faults import Fault
-from .objects import abi
+from .objects import abi, quirks
 from .objects.async_events import AsyncEventChannel
 from .objects.cm_id import CmId
 from .objects.completion_channel import CompletionChannel
@@ -193,7 +193,7 @@ class VerbsQueuePair:
                 return fault.error()
         # The flush can even precede the event, which the kernel sends from a work queue.
         try:
-            state = device.context.query_port(self._port, gids=False).state
+            state = quirks.settled_port_state(device.context, self._port)
         except RdmaError as error:
             return faults.from_error(error, device.name).error()
         return (
