@@ -1,0 +1,67 @@
+"""The WRITEs that every library is given, and the memory that they move."""
+
+import ctypes
+import mmap
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+#: The far end of the lab's rxe cable. It exists only inside the guest.
+HOST = "192.0.2.2"
+GID_INDEX = 1
+DEPTH = 256
+WORD = 8
+SINGLES = 64
+CHAIN = 1024
+PAGES = 4096
+# Too long to inline, yet one packet: the device copies it, so a larger page only slows the run.
+PAGE = 512
+SIZE = PAGES * PAGE
+
+SINGLE_OFFSETS = list(range(0, SINGLES * WORD, WORD))
+CHAIN_OFFSETS = list(range(0, CHAIN * WORD, WORD))
+LOCAL_PAGES = random.Random(1).sample(range(0, SIZE, PAGE), PAGES)
+REMOTE_PAGES = random.Random(2).sample(range(0, SIZE, PAGE), PAGES)
+
+#: What a library offers: a function for each case that it takes part in.
+Runs = dict[str, Callable[[], Awaitable[object]]]
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    offsets: list[int]
+    remote_offsets: list[int]
+    length: int
+    target: float
+    #: The peers' case to compare with.
+    beside: str
+
+
+CASES = {
+    "single": Case("one awaited 8 B WRITE", SINGLE_OFFSETS, SINGLE_OFFSETS, WORD, 1.25, "single"),
+    "fresh": Case("1,024 WRITEs, fresh requests", CHAIN_OFFSETS, CHAIN_OFFSETS, WORD, 1.5, "fresh"),
+    "reused": Case("1,024 WRITEs, reused batch", CHAIN_OFFSETS, CHAIN_OFFSETS, WORD, 1.0, "reused"),
+    "pages": Case("4,096 pages, lists", LOCAL_PAGES, REMOTE_PAGES, PAGE, 0.25, "pages"),
+    "numpy": Case("4,096 pages, NumPy", LOCAL_PAGES, REMOTE_PAGES, PAGE, 0.25, "pages"),
+}
+
+
+class Memory:
+    """A source of random bytes, and a target for them."""
+
+    def __init__(self) -> None:
+        self.source = mmap.mmap(-1, SIZE)
+        self.target = mmap.mmap(-1, SIZE)
+        self.source[:] = random.Random(3).randbytes(SIZE)
+
+    def expected(self, case: Case) -> bytes:
+        """What a zeroed target holds after the case."""
+        image = bytearray(SIZE)
+        for offset, remote in zip(case.offsets, case.remote_offsets, strict=True):
+            image[remote : remote + case.length] = self.source[offset : offset + case.length]
+        return bytes(image)
+
+
+def address_of(buffer: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))

@@ -1,0 +1,64 @@
+"""In a guest with --icount: count the calling thread's instructions per WRITE.
+
+Prints one JSON object for each library, back end and case.
+"""
+
+import argparse
+import gc
+import importlib
+import json
+import os
+import statistics
+import sys
+import time
+from collections import defaultdict
+from contextlib import AsyncExitStack
+
+import anyio
+import lab_work as work
+
+
+async def measure(backend: str, libraries: list[str], cases: list[str], rounds: int) -> None:
+    memory = work.Memory()
+    zeros = bytes(work.SIZE)
+    async with AsyncExitStack() as stack:
+        runs: dict[str, work.Runs] = {}
+        for library in libraries:
+            module = importlib.import_module(f"lab_{library}")
+            runs[library] = await stack.enter_async_context(module.open_runs(memory))
+        # Each library pays for collecting its own garbage, but not for scanning the imports.
+        gc.freeze()
+        for name in cases:
+            case = work.CASES[name]
+            expected = memory.expected(case)
+            counts = defaultdict(list)
+            for _ in range(rounds):
+                for library in libraries:
+                    if (run := runs[library].get(name)) is None:
+                        continue
+                    memory.target[:] = zeros
+                    gc.collect()
+                    start = time.thread_time_ns()
+                    await run()
+                    counts[library].append((time.thread_time_ns() - start) / len(case.offsets))
+                    if memory.target[:] != expected:
+                        raise RuntimeError(f"{library} wrote the wrong bytes in: {case.title}")
+            for library, values in counts.items():
+                figure = {"library": library, "backend": backend, "case": name}
+                print(json.dumps(figure | {"value": statistics.median(values)}), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("libraries", nargs="+")
+    parser.add_argument("--cases", nargs="+", required=True)
+    parser.add_argument("--rounds", type=int, required=True)
+    args = parser.parse_args()
+    if not os.environ.get("RDMA_LAB"):
+        sys.exit("This runs only inside the lab. Use benchmarks/lab.py.")
+    for backend in ("asyncio", "trio"):
+        anyio.run(measure, backend, args.libraries, args.cases, args.rounds, backend=backend)
+
+
+if __name__ == "__main__":
+    main()
