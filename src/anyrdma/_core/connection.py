@@ -29,7 +29,16 @@ from .attributes import RdmaAttribute, local_attributes
 from .circuit import Circuit
 from .domain import Domain
 from .inbox import Inbox
-from .plan import Batch, check_capabilities, check_regions, encode_with_read_sinks, plan
+from .pages import Pages
+from .plan import (
+    Batch,
+    check_capabilities,
+    check_regions,
+    encode_with_read_sinks,
+    plan,
+    plan_one,
+    plan_pages,
+)
 from .scope import Stage
 from .staging import Staging
 from .work import PendingWork, WorkQueue
@@ -87,10 +96,44 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
     def batch(self, requests: WorkRequest | Iterable[WorkRequest]) -> Batch:
         """Check and encode ``requests`` once, to pass to :meth:`execute` or :meth:`post`."""
+        circuit = self._usable_circuit()
+        if isinstance(requests, WorkRequest):
+            return plan_one(circuit, requests)
+        return plan(circuit, requests)
+
+    def read_batch(
+        self,
+        region: MemoryRegion,
+        offsets: Iterable[int],
+        remote: RemoteMemoryRegion,
+        remote_offsets: Iterable[int],
+        length: int,
+    ) -> Batch:
+        """Return a batch that READs pages of ``length`` bytes from ``remote`` into ``region``.
+
+        Page ``i`` goes from ``remote_offsets[i]`` to ``offsets[i]``. The offsets count bytes, and
+        are sequences or, faster, NumPy arrays of integers. They are copied.
+        """
+        pages = Pages(READ, region, offsets, remote, remote_offsets, length)
+        return plan_pages(self._usable_circuit(), pages)
+
+    def write_batch(
+        self,
+        region: MemoryRegion,
+        offsets: Iterable[int],
+        remote: RemoteMemoryRegion,
+        remote_offsets: Iterable[int],
+        length: int,
+    ) -> Batch:
+        """Return a batch that WRITEs pages of ``region`` to ``remote``. See :meth:`read_batch`."""
+        pages = Pages(provider.WRITE, region, offsets, remote, remote_offsets, length)
+        return plan_pages(self._usable_circuit(), pages)
+
+    def _usable_circuit(self) -> Circuit:
         circuit = self._circuit
         if circuit.closed or circuit.ended:
             raise circuit.unusable()
-        return plan(circuit, (requests,) if isinstance(requests, WorkRequest) else requests)
+        return circuit
 
     async def execute(self, work: Work) -> WorkCompletion:
         """Run a request, any number of them in order, or a batch.
@@ -101,7 +144,11 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         :raises WorkError: if a request fails, or the connection breaks meanwhile
         """
-        pending = await self._start(work)
+        await checkpoint_if_cancelled()
+        batch = self._recheck(work) if isinstance(work, Batch) else self.batch(work)
+        if batch._steps is None:
+            await encode_with_read_sinks(batch)
+        pending = self._start(batch)
         circuit = self._circuit
         try:
             if pending._done:
@@ -118,7 +165,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
     async def post(self, work: Work) -> PendingWork:
         """Post work as :meth:`execute` does, but wait only for room in the queue."""
         await checkpoint()
-        pending = await self._start(work)
+        batch = self._recheck(work) if isinstance(work, Batch) else self.batch(work)
+        if batch._steps is None:
+            await encode_with_read_sinks(batch)
+        pending = self._start(batch)
         circuit = self._circuit
         try:
             while pending._posted < len(pending._steps) and not pending._done:
@@ -130,24 +180,17 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             raise
         return pending
 
-    async def _start(self, work: Work) -> PendingWork:
-        await checkpoint_if_cancelled()
-        circuit = self._circuit
-        batch = work if isinstance(work, Batch) else self.batch(work)
+    def _recheck(self, batch: Batch) -> Batch:
+        circuit = self._usable_circuit()
         if batch._circuit is not circuit:
             raise ValueError("the batch was made by another connection")
-        if batch._steps is None:
-            await encode_with_read_sinks(batch)
-        if circuit.closed or circuit.ended:
-            raise circuit.unusable()
-        if batch is work:
-            check_regions(circuit, batch._regions)
-            check_capabilities(circuit, batch._opcodes)
-            if batch._running:
-                raise busy("the batch is running already; wait for it, or make a second one")
-        elif READ in batch._opcodes:
-            check_regions(circuit, batch._regions)
+        check_regions(circuit, batch._regions)
+        check_capabilities(circuit, batch._opcodes)
+        return batch
 
+    def _start(self, batch: Batch) -> PendingWork:
+        if batch._running:
+            raise busy("the batch is running already; wait for it, or make a second one")
         if self._carries_stream and not _ONE_SIDED.issuperset(batch._opcodes):
             raise RuntimeError(
                 "a stream's connection is for READ, WRITE and atomics only; "
@@ -160,7 +203,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                     "so use receive(), or set that option to 0"
                 )
             return self._receives.start(batch)
-        if not circuit.established:
+        if not self._circuit.established:
             raise RuntimeError("only receives can be posted before the connection is made")
         return self._sends.start(batch)
 

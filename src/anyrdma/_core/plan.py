@@ -14,6 +14,7 @@ from .._model.provider import READ, RECEIVE, Operation
 from .._model.regions import MemoryRegion
 from .._model.requests import WorkRequest
 from .circuit import Circuit
+from .pages import Pages
 
 #: What is posted at once: the id of its last request, how many it has, and an operation (for one)
 #: or an encoded chain (for several). Only the last is signalled.
@@ -54,7 +55,7 @@ class Batch:
     def __init__(
         self,
         circuit: Circuit,
-        requests: Sequence[WorkRequest],
+        requests: Sequence[WorkRequest] | Pages,
         regions: Collection[MemoryRegion],
         opcodes: Collection[int],
         length: int,
@@ -64,8 +65,8 @@ class Batch:
         self._regions = regions
         self._opcodes = opcodes
         self._length = length
-        self._count = len(requests)
-        self._first_id = circuit.take_ids(self._count)
+        self._count = count = len(requests)
+        self._first_id = circuit.take_ids(count)
         self._steps: Sequence[Step] | None = None
         self._running = False
 
@@ -88,6 +89,8 @@ def plan(circuit: Circuit, work: Iterable[WorkRequest]) -> Batch:
     regions: set[MemoryRegion] = set()
     opcodes: set[int] = set()
     total = 0
+    latest_regions: tuple[MemoryRegion, ...] = ()
+    latest_opcode = -1
     longest = circuit.device.limits.message_size
     for request in requests:
         if not isinstance(request, WorkRequest):
@@ -95,8 +98,13 @@ def plan(circuit: Circuit, work: Iterable[WorkRequest]) -> Batch:
         operation = request._operation
         if len(operation[1]) > 1 or operation[2] > longest:
             check_size(circuit, operation)
-        regions.update(request._regions)
-        opcodes.add(operation[0])
+        # Neighbours mostly agree, and comparing is cheaper than adding to a set.
+        if request._regions != latest_regions:
+            latest_regions = request._regions
+            regions.update(latest_regions)
+        if operation[0] != latest_opcode:
+            latest_opcode = operation[0]
+            opcodes.add(latest_opcode)
         total += operation[2]
     if RECEIVE in opcodes and len(opcodes) > 1:
         raise ValueError(
@@ -105,50 +113,84 @@ def plan(circuit: Circuit, work: Iterable[WorkRequest]) -> Batch:
         )
     check_regions(circuit, regions)
     check_capabilities(circuit, opcodes)
-    batch = Batch(circuit, requests, regions, opcodes, total)
-    if READ not in opcodes or not circuit.device.reads_need_remote_write:
-        _encode(batch, [request._operation for request in requests])
+    return _encoded(Batch(circuit, requests, regions, opcodes, total))
+
+
+def plan_one(circuit: Circuit, request: WorkRequest) -> Batch:
+    """As ``plan``, with as little work as possible for the usual request."""
+    operation, regions = request._operation, request._regions
+    opcode = operation[0]
+    if (
+        len(regions) != 1
+        or regions[0]._domain is not circuit.domain
+        or operation[2] > circuit.device.limits.message_size
+        or (opcode == READ and circuit.device.reads_need_remote_write)
+    ):
+        return plan(circuit, (request,))
+    if opcode in _NEEDS:
+        check_capabilities(circuit, (opcode,))
+    batch = Batch(circuit, (request,), regions, (opcode,), operation[2])
+    batch._steps = ((batch._first_id, 1, operation),)
+    return batch
+
+
+def plan_pages(circuit: Circuit, pages: Pages) -> Batch:
+    check_regions(circuit, (pages.region,))
+    check_size(circuit, (pages.opcode, (), pages.length, 0, 0, 0, 0))
+    total = pages.length * len(pages)
+    return _encoded(Batch(circuit, pages, (pages.region,), (pages.opcode,), total))
+
+
+def _encoded(batch: Batch) -> Batch:
+    if READ not in batch._opcodes or not batch._circuit.device.reads_need_remote_write:
+        _encode(batch, {})
     return batch
 
 
 async def encode_with_read_sinks(batch: Batch) -> None:
     """Encode a batch whose READs need their destinations opened to the peer first."""
-    sinks = {
-        region
-        for request in batch._requests
-        if request._operation[0] == READ
-        for region in request._regions
-        if Access.REMOTE_WRITE not in region._access
-    }
+    targets = batch._regions
+    if len(batch._opcodes) > 1 and not isinstance(batch._requests, Pages):
+        reads = (request for request in batch._requests if request._operation[0] == READ)
+        targets = {region for request in reads for region in request._regions}
+    sinks = [region for region in targets if Access.REMOTE_WRITE not in region._access]
     circuit = batch._circuit
     await circuit.domain._open_for_reads(sinks)
-    if circuit.ended:
+    if circuit.closed or circuit.ended:
         raise circuit.unusable()
-    check_regions(circuit, sinks)
-    keys = {region._lkey: region._read_sink.lkey for region in sinks if region._read_sink}
-
-    def redirect(operation: Operation) -> Operation:
-        if operation[0] != READ:
-            return operation
-        segments = tuple((at, length, keys.get(key, key)) for at, length, key in operation[1])
-        return (READ, segments, *operation[2:])
-
-    _encode(batch, [redirect(request._operation) for request in batch._requests])
+    check_regions(circuit, batch._regions)
+    _encode(batch, {each._lkey: each._read_sink.lkey for each in sinks if each._read_sink})
 
 
-def _encode(batch: Batch, operations: Sequence[Operation]) -> None:
-    circuit = batch._circuit
-    depth = circuit.options.send_depth
+def _with_sinks(operation: Operation, sink_keys: dict[int, int]) -> Operation:
+    if operation[0] != READ:
+        return operation
+    segments = tuple((at, length, sink_keys.get(key, key)) for at, length, key in operation[1])
+    return (READ, segments, *operation[2:])
+
+
+def _encode(batch: Batch, sink_keys: dict[int, int]) -> None:
+    queue, requests, count = batch._circuit.queue, batch._requests, batch._count
+    depth = batch._circuit.options.send_depth
     # Work that overflows the queue goes in halves, so that one is posted while the other runs.
-    size = depth if len(operations) <= depth else max(depth // 2, 1)
+    size = depth if count <= depth else max(depth // 2, 1)
     if RECEIVE in batch._opcodes:
         size = 1
     steps: list[Step] = []
-    for start in range(0, len(operations), size):
-        part = operations[start : start + size]
-        first_id = batch._first_id + start
-        payload = part[0] if len(part) == 1 else circuit.queue.encode(first_id, part)
-        steps.append((first_id + len(part) - 1, len(part), payload))
+    for start in range(0, count, size):
+        end, first_id = min(start + size, count), batch._first_id + start
+        if end - start == 1:
+            payload = _with_sinks(requests[start]._operation, sink_keys)
+        elif isinstance(requests, Pages):
+            page = _with_sinks(requests[start]._operation, sink_keys)
+            local, remote = requests.addresses[start:end], requests.remote_addresses[start:end]
+            payload = queue.encode_pages(first_id, page, local, remote)
+        else:
+            operations = [request._operation for request in requests[start:end]]
+            if sink_keys:
+                operations = [_with_sinks(operation, sink_keys) for operation in operations]
+            payload = queue.encode(first_id, operations)
+        steps.append((first_id + end - start - 1, end - start, payload))
     batch._steps = steps
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from functools import lru_cache
 from typing import final
 
 import anyio
@@ -15,6 +16,9 @@ from .circuit import Circuit
 from .plan import Batch
 from .pump import Signal
 from .scope import Stage
+
+# They are immutable, and making one costs as much as posting a request.
+_plain_completion = lru_cache(maxsize=64)(WorkCompletion)
 
 
 @final
@@ -72,7 +76,7 @@ class PendingWork:
             # Made afresh: a stored one would form a cycle that holds the caller's buffers.
             raise self._queue.error_for(self)
         if self._last is None:
-            return WorkCompletion(self._length)
+            return _plain_completion(self._length)
         return WorkCompletion(self._length, self._last[3], self._last[4])
 
     def _on_step(self, completion: Completion) -> None:

@@ -165,6 +165,14 @@ class QueuePair(Protocol):
     def encode(self, first_wr_id: int, operations: Sequence[Operation]) -> Any:
         """Prepare a chain, with consecutive ids and only its last operation signalled."""
 
+    def encode_pages(
+        self, first_wr_id: int, page: Operation, addresses: memoryview, remote_addresses: memoryview
+    ) -> Any:
+        """As ``encode``, for copies of one READ or WRITE that differ only in their two addresses.
+
+        ``page`` has one segment, and the columns hold 64-bit words.
+        """
+
     def post_chain(self, chain: Any) -> None:
         """Post what ``encode`` returned. It can be posted again once it has completed."""
 

@@ -1,7 +1,7 @@
 """The queue pair: joins the protocol's parts, and moves bytes through a socket that it is lent."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, Protocol
 
 from .._model import provider
@@ -112,10 +112,26 @@ class SoftQueuePair:
             for wr_id, operation in enumerate(operations, first_wr_id)
         ]
 
-    def post_chain(self, chain: list[Work]) -> None:
-        for work in chain:
+    def encode_pages(
+        self, first_wr_id: int, page: Operation, addresses: memoryview, remote_addresses: memoryview
+    ) -> Callable[[], list[Work]]:
+        opcode, ((_, length, lkey),), _, _, rkey, _, _ = page
+
+        # Each page is framed by itself anyway, so only those in the queue need to be objects.
+        def expand() -> list[Work]:
+            operations = [
+                (opcode, ((address, length, lkey),), length, remote_address, rkey, 0, 0)
+                for address, remote_address in zip(addresses, remote_addresses, strict=True)
+            ]
+            return self.encode(first_wr_id, operations)
+
+        return expand
+
+    def post_chain(self, chain: list[Work] | Callable[[], list[Work]]) -> None:
+        works = chain() if callable(chain) else chain
+        for work in works:
             self._check(work[1])
-        self._submit(chain)
+        self._submit(works)
 
     def send_inline(
         self, wr_id: int, header: bytes, payload: bytes | memoryview, signalled: bool

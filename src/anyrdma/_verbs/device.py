@@ -163,6 +163,7 @@ class VerbsQueuePair:
         fast = queues._fast_path()
         self.post = fast.post
         self.encode = fast.encode
+        self.encode_pages = fast.encode_pages
         self.post_chain = fast.post_chain
         self.send_inline = fast.send_inline
         self.post_receive = fast.post_receive

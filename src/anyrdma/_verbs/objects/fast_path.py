@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import sys
+from array import array
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from socket import htonl
 from typing import Any, NoReturn
 
@@ -21,6 +24,22 @@ _STRIDE = abi.SEND_WR_AND_SGE.size
 _pack_send = abi.SEND_WR_AND_SGE.pack_into
 _pack_receive = abi.RECV_WR_AND_SGE.pack_into
 _pack_element = abi.SGE.pack_into
+# A request with its element as 64-bit words, and where four of its members are among them.
+_ROW = _STRIDE // 8
+_WR_ID, _NEXT, _SG_LIST, _REMOTE_ADDRESS = 0, 1, 2, 5
+
+
+@lru_cache(maxsize=16)
+def _counting(step: int, count: int) -> tuple[int, int]:
+    """Return ``count`` 64-bit words as one integer, twice: all ones, and 0, step, 2 * step..."""
+    ones, steps = array("Q", [1]) * count, array("Q", range(0, step * count, step))
+    return int.from_bytes(ones, sys.byteorder), int.from_bytes(steps, sys.byteorder)
+
+
+def _ramp(start: int, step: int, count: int) -> memoryview:
+    """Return ``start``, ``start + step`` and so on as 64-bit words, with no object for each."""
+    ones, steps = _counting(step, count)
+    return memoryview((start * ones + steps).to_bytes(8 * count, sys.byteorder)).cast("Q")
 
 
 class _Memory:
@@ -131,6 +150,31 @@ class FastPath:
             following += _STRIDE
             elements += _STRIDE
         return Chain(held)
+
+    def encode_pages(
+        self, first_wr_id: int, page: Operation, addresses: memoryview, remote_addresses: memoryview
+    ) -> Chain:
+        """Repeat one request, and then fill in each member that differs, a column at a time."""
+        opcode, ((_, length, lkey),), _, _, rkey, _, _ = page
+        count = len(addresses)
+        flags = IBV_SEND_INLINE if length <= self.max_inline and opcode < READ else 0
+        memory = _Memory(count * _STRIDE, "struct ibv_send_wr *")
+        view, base = memory.view, memory.address
+        row = abi.SEND_WR_AND_SGE.pack(0, 0, 0, 1, opcode, flags, 0, 0, rkey, 0, length, lkey)
+        view[:] = row * count
+        words = view.cast("Q")
+        words[_WR_ID::_ROW] = _ramp(first_wr_id, 1, count)
+        words[_NEXT::_ROW] = _ramp(base + _STRIDE, _STRIDE, count)
+        words[_SG_LIST::_ROW] = _ramp(base + _SEND_SIZE, _STRIDE, count)
+        words[_REMOTE_ADDRESS::_ROW] = remote_addresses
+        words[_SEND_SIZE // 8 :: _ROW] = addresses
+        last = (count - 1) * _STRIDE
+        _pack_send(
+            view, last,
+            first_wr_id + count - 1, 0, base + last + _SEND_SIZE, 1, opcode,
+            flags | IBV_SEND_SIGNALED, 0, remote_addresses[-1], rkey, addresses[-1], length, lkey,
+        )  # fmt: skip
+        return Chain([memory])
 
     def post_chain(self, chain: Chain) -> None:
         """Post a chain. If this raises, a leading part may have been posted."""

@@ -1,0 +1,102 @@
+"""Many equal pages between two regions, held as columns of addresses and not as requests."""
+
+from __future__ import annotations
+
+import sys
+from array import array
+from collections.abc import Iterable
+from operator import index
+from typing import Any
+
+from .._model.provider import READ
+from .._model.regions import MemoryRegion, RemoteMemoryRegion
+from .._model.requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, check_remote
+
+
+class Pages:
+    def __init__(
+        self,
+        opcode: int,
+        region: MemoryRegion,
+        offsets: Iterable[int],
+        remote: RemoteMemoryRegion,
+        remote_offsets: Iterable[int],
+        length: int,
+    ) -> None:
+        if not isinstance(region, MemoryRegion):
+            raise TypeError(f"expected a MemoryRegion, not {type(region).__name__}")
+        if opcode == READ and not region._writable:
+            raise ValueError("read_batch: the buffer is read-only; register a writable one")
+        check_remote(remote, 0)
+        self.length = length = index(length)
+        if length < 1:
+            raise ValueError(f"the length of a page must be positive, not {length}")
+        self.opcode = opcode
+        self.region = region
+        self.remote = remote
+        self.addresses = _column("offsets", offsets, region._address, region._length, length)
+        self.remote_addresses = _column(
+            "remote_offsets", remote_offsets, remote._address, remote._length, length
+        )
+        if len(self.addresses) != len(self.remote_addresses):
+            raise ValueError(
+                f"there are {len(self.addresses)} offsets and {len(self.remote_addresses)} "
+                f"remote_offsets; each page needs one of each"
+            )
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __getitem__(self, position: int) -> WorkRequest:
+        """Return the request that a page stands for, to name it in an error."""
+        offset = self.addresses[position] - self.region._address
+        remote_offset = self.remote_addresses[position] - self.remote._address
+        remote = self.remote.sub_region(remote_offset, self.length)
+        if self.opcode == READ:
+            return ReadWorkRequest(self.region.scatter(offset, self.length), remote)
+        return WriteWorkRequest(self.region.gather(offset, self.length), remote)
+
+
+def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memoryview:
+    """Return a copy of ``offsets`` as 64-bit addresses, if every page lies in its region."""
+    last = size - length
+    if hasattr(offsets, "__array_interface__") and hasattr(offsets, "astype"):
+        if offsets.ndim != 1 or (offsets.size and offsets.dtype.kind not in "iu"):
+            raise TypeError(
+                f"{name} must be a one-dimensional array of integers, not of {offsets.dtype} "
+                f"with shape {offsets.shape}"
+            )
+        if not offsets.size:
+            return memoryview(array("Q"))
+        # A negative offset becomes a huge one, so one comparison covers both ends.
+        column = offsets.astype("=u8", order="C")
+        if int(column.max()) <= last:
+            column += base
+            return memoryview(column).cast("B").cast("Q")
+    else:
+        try:
+            offsets = list(offsets)
+            values = array("Q", offsets)
+        except TypeError as error:
+            raise TypeError(f"{name} must be a sequence of integers: {error}") from None
+        except OverflowError:
+            pass
+        else:
+            if not offsets or max(offsets) <= last:
+                return _shifted(values, base)
+    position, offset = next(
+        (position, offset)
+        for position, offset in enumerate(offsets)
+        if not 0 <= int(offset) <= last
+    )
+    raise ValueError(
+        f"{name}[{position}] is {offset}, and a page of {length} bytes there lies outside the "
+        f"region of {size} bytes"
+    )
+
+
+def _shifted(values: array[int], base: int) -> memoryview:
+    """Add ``base`` to every value, as one long addition. No sum carries into its neighbour."""
+    bases = array("Q", [base]) * len(values)
+    total = int.from_bytes(values, sys.byteorder) + int.from_bytes(bases, sys.byteorder)
+    return memoryview(total.to_bytes(8 * len(values), sys.byteorder)).cast("Q")
