@@ -65,5 +65,23 @@ def lab(session: nox.Session) -> None:
     )
 
 
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Measure anyrdma beside its peers and draw the chart. ``-- host`` or ``-- lab`` runs half."""
+    halves = ["host", "lab"]
+    if not set(session.posargs) <= set(halves):
+        session.error("the arguments can be host or lab")
+    session.install("-e", ".", *group("bench"))
+    folder = Path("build/bench")
+    folder.mkdir(parents=True, exist_ok=True)
+    results = {half: folder / f"{half}.json" for half in halves}
+    for half in session.posargs or halves:
+        session.run("python", f"benchmarks/{half}.py", "--json", results[half])
+    if all(path.exists() for path in results.values()):
+        session.run("python", "benchmarks/chart.py", *results.values())
+    else:
+        session.log("The chart is drawn once both halves have results.")
+
+
 def _paths(arguments: list[str]) -> list[str]:
     return [argument for argument in arguments if argument.startswith("tests/")]

@@ -1,0 +1,97 @@
+"""The host's cases: what is compared with what, and the target for the ratio."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import host_workloads as work
+from host_trial import Trial
+from host_workloads import MIB, PAGE
+
+TCP = "anyio TCP"
+
+
+@dataclass(frozen=True)
+class Case:
+    #: A name and a unit for each figure that the trials return.
+    figures: dict[str, str]
+    ours: Trial
+    peer: Trial
+    peer_name: str = TCP
+    target: float | None = None
+    better: Literal["lower", "higher"] = "lower"
+    #: False if the figures do not vary, so that one round is enough.
+    timed: bool = True
+
+
+def beside_tcp(
+    figures: dict[str, str], trial: Trial, better: Literal["lower", "higher"] = "lower"
+) -> Case:
+    return Case(figures, trial, replace(trial, transport="tcp"), better=better)
+
+
+def busy(count: int) -> Trial:
+    return Trial(work.echo, partial(work.busy, count=count))
+
+
+def requests(count: int) -> Trial:
+    return Trial(partial(work.lend, size=8 * count), partial(work.requests, count=count))
+
+
+def pages(count: int) -> Trial:
+    return Trial(partial(work.lend, size=PAGE * count), partial(work.pages, count=count))
+
+
+def one_sided(name: str, read: bool) -> Case:
+    ours = Trial(partial(work.lend, size=MIB), partial(work.one_sided, read=read))
+    return Case({name: "GB/s"}, ours, replace(BULK, transport="tcp"), TCP, 0.8, "higher")
+
+
+def footprint(count: int) -> Case:
+    units = {"resident memory": "KiB", "registered memory": "KiB", "descriptors": "fds"}
+    figures = {f"{name} per stream at {count:,}": unit for name, unit in units.items()}
+    trial = Trial(work.echo, partial(work.footprint, count=count))
+    return replace(beside_tcp(figures, trial), timed=False)
+
+
+ROUND_TRIP = Trial(work.echo, work.round_trip)
+BULK = Trial(work.sink, work.bulk)
+
+CASES = {
+    "round-trip": replace(beside_tcp({"64 B round trip": "µs"}, ROUND_TRIP), target=1.0),
+    "bulk": replace(beside_tcp({"bulk in 1 MiB sends": "GB/s"}, BULK, "higher"), target=0.6),
+    "write": one_sided("pipelined 1 MiB WRITEs", read=False),
+    "read": one_sided("pipelined 1 MiB READs", read=True),
+    "idle": Case(
+        {"round trip beside 1,000 idle streams": "µs"},
+        Trial(work.echo, partial(work.round_trip, idle=1000)),
+        ROUND_TRIP,
+        "no idle streams",
+        target=1.2,
+    ),
+    "busy": beside_tcp({"64 busy streams": "µs/trip"}, busy(64)),
+    "one-core": beside_tcp({"round trip on one core": "µs"}, replace(ROUND_TRIP, one_core=True)),
+    "connect": beside_tcp(
+        {"connect, echo and close": "per s"}, Trial(work.echo, work.connections), "higher"
+    ),
+    "memory-100": footprint(100),
+    "memory-1000": footprint(1000),
+    # Ten times the work beside the usual amount. A ratio of 1 means that cost grows linearly.
+    "scale-size": Case(
+        {"bulk in 10 MiB sends": "GB/s"},
+        Trial(work.sink, partial(work.bulk, size=10 * MIB)),
+        BULK,
+        "1 MiB sends",
+        better="higher",
+    ),
+    "scale-streams": Case({"640 busy streams": "µs/trip"}, busy(640), busy(64), "64 streams"),
+    "scale-requests": Case(
+        {"10,240 WRITEs in one execute": "µs/WRITE"},
+        requests(10240),
+        requests(1024),
+        "1,024 WRITEs",
+    ),
+    "scale-pages": Case(
+        {"40,960 pages in one write_batch": "µs/page"}, pages(40960), pages(4096), "4,096 pages"
+    ),
+}
