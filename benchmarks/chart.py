@@ -22,7 +22,7 @@ def draw_panel(axes: Axes, rows: Rows, better: str) -> None:
     labels = []
     for row, ((case, peer), results) in enumerate(rows.items()):
         target = results[0]["target"]
-        labels.append(f"{case}\nbeside {peer}")
+        labels.append(f"{case}\nagainst {peer}")
         height = ROW / len(results)
         for index, result in enumerate(results):
             ratio, backend = result["ratio"], result["backend"]
