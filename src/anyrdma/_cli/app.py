@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from . import INTERRUPTED
+from .bench.command import bench
 from .devices import devices
 from .doctor import doctor
 from .output import FAILURES, describe
@@ -27,7 +28,7 @@ class _App(click.Group):
 
 @click.group(
     cls=_App,
-    commands=[devices, doctor, ping],
+    commands=[bench, devices, doctor, ping],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="anyrdma", message="%(prog)s %(version)s")

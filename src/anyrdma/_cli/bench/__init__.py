@@ -1,0 +1,1 @@
+"""``anyrdma bench``."""

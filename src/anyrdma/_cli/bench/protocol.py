@@ -1,0 +1,112 @@
+"""What the two ends say on their control stream: one JSON object a line.
+
+=========================  ==========================================================
+Client                     Server
+=========================  ==========================================================
+``version``                ``version``
+a :class:`Trial`           ``port``, where the client connects for the data, and then
+                           ``remote``, the server's memory
+``cycles`` and ``seed``    ``ready``, and the round runs
+``done``                   ``intact``
+``cycles`` of 0            nothing: the trial is over, and another may follow
+=========================  ==========================================================
+
+In place of any answer the server may send ``error``, and hang up.
+"""
+
+import errno
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import anyio
+from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+VERSION = 1
+PORT = 7175
+
+STREAM_TESTS = ("stream", "tcp")
+RDMA_TESTS = ("stream", "send", "write", "read")
+MODES = ("latency", "throughput")
+
+MAX_SIZE = 2**30
+MAX_DEPTH = 1024
+MAX_CYCLES = 2**20
+MAX_SEED = 2**32 - 1
+_MAX_LINE = 4096
+
+
+class BenchError(OSError):
+    """The peer refused, broke the protocol, or moved the wrong bytes."""
+
+
+def number(message: dict[str, Any], key: str, least: int, most: int) -> int:
+    value = message.get(key)
+    if type(value) is not int or not least <= value <= most:
+        raise BenchError(f"{key} must be from {least} to {most}, not {value!r:.40}")
+    return value
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One row of the results. It runs in rounds, of cycles, of ``depth`` messages."""
+
+    test: str
+    mode: str
+    size: int
+    depth: int = 1
+
+    @classmethod
+    def parse(cls, message: dict[str, Any]) -> Self:
+        test, mode = message.get("test"), message.get("mode")
+        if test not in (*RDMA_TESTS, "tcp") or mode not in MODES:
+            raise BenchError(f"there is no test {test!r:.40} of {mode!r:.40}")
+        deepest = 1 if mode == "latency" or test in STREAM_TESTS else MAX_DEPTH
+        size = number(message, "size", 1, MAX_SIZE)
+        return cls(test, mode, size, number(message, "depth", 1, deepest))
+
+    @property
+    def cycle_bytes(self) -> int:
+        return self.size * self.depth
+
+
+class Control:
+    def __init__(self, stream: ByteStream) -> None:
+        self._stream = stream
+        self._lines = BufferedByteReceiveStream(stream)
+
+    async def send(self, **message: object) -> None:
+        await self._stream.send(json.dumps(message).encode() + b"\n")
+
+    async def receive(self) -> dict[str, Any]:
+        try:
+            message = json.loads(await self._lines.receive_until(b"\n", _MAX_LINE))
+        except anyio.IncompleteRead:
+            raise anyio.EndOfStream from None
+        except (anyio.DelimiterNotFound, ValueError, RecursionError):
+            message = None
+        if not isinstance(message, dict):
+            raise BenchError("the peer is not anyrdma bench")
+        if "error" in message:
+            text = "".join(filter(str.isprintable, str(message["error"])))
+            raise BenchError(f"the peer says: {text}")
+        return message
+
+    async def expect_version(self) -> None:
+        version = (await self.receive()).get("version")
+        if version != VERSION:
+            raise BenchError(
+                f"the ends speak versions {VERSION} and {version!r:.40} of the bench protocol; "
+                "install the same anyrdma on both"
+            )
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    with anyio.move_on_after(seconds) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise TimeoutError(errno.ETIMEDOUT, f"a step took over {seconds:g} s; see --timeout")
