@@ -86,11 +86,14 @@ class Circuit:
 
         #: What to call when the request with each id succeeds.
         self.expected: dict[int, Callable[[Completion], None]] = {}
+        #: What to call after each batch of completions.
+        self.after_dispatch: Callable[[], None] | None = None
         #: What to call at the end.
         self.on_end: list[Callable[[], None]] = []
         #: Notified when the circuit is established, and at the end.
         self.changed = Signal()
         self.next_id = 1
+        self.dormant = False
         self.peer_private_data = b""
         self.established = False
         self.ended = False
@@ -113,16 +116,18 @@ class Circuit:
         self.next_id = first + count
         return first
 
-    def reap(self) -> None:
+    def reap(self, polled: Sequence[Completion] = ()) -> bool:
+        """Dispatch what the caller has polled, or else poll. Say whether there was anything."""
         if self.ended:
-            return
-        if completions := self.queue.poll():
+            return False
+        if completions := polled or self.queue.poll():
             self._dispatch(completions)
             # Completions may have landed between that poll and the fault that it showed.
             if self._lost is not None and not self.ended:
                 self._dispatch(self.queue.poll())
         if self._lost is not None and not self.ended:
             self.end(self.cause or self.queue.failure() or self._lost[0])
+        return bool(completions)
 
     def _dispatch(self, completions: Sequence[Completion]) -> None:
         self._reaping = True
@@ -131,6 +136,8 @@ class Circuit:
                 self._note_failure(completion[0], WorkStatus(completion[1]))
             elif (handler := self.expected.pop(completion[0], None)) is not None:
                 handler(completion)
+        if self.after_dispatch is not None and not self.ended:
+            self.after_dispatch()
         self._reaping = False
 
     def _note_failure(self, wr_id: int, status: WorkStatus) -> None:
@@ -161,6 +168,7 @@ class Circuit:
         self.backend.release(self.link)
         self.domain._circuits.discard(self)
         self.expected.clear()
+        self.after_dispatch = None
         observers, self.on_end = self.on_end, []
         for observer in observers:
             observer()

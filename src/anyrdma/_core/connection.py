@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 import anyio
 from anyio.abc import AsyncResource, SocketAttribute
-from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import checkpoint
 
 from .._model import provider
 from .._model.completions import Message, WorkCompletion
@@ -35,9 +35,10 @@ from .plan import (
     check_capabilities,
     check_regions,
     encode_with_read_sinks,
+    is_plain,
     plan,
-    plan_one,
     plan_pages,
+    plan_plain,
 )
 from .scope import Stage
 from .staging import Staging
@@ -48,6 +49,8 @@ if TYPE_CHECKING:
 
 Work: TypeAlias = WorkRequest | Iterable[WorkRequest] | Batch
 
+#: How many steps of long work may run before other tasks get a turn.
+_PROMPT_POLLS = 8
 _ONE_SIDED = frozenset({provider.WRITE, READ, provider.COMPARE_SWAP, provider.FETCH_ADD})
 
 
@@ -62,6 +65,9 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         options = circuit.options
         self._circuit = circuit
         self._carries_stream = carries_stream
+        self._prompt_kinds: tuple[type[WorkRequest], ...] = (WriteWorkRequest, ReadWorkRequest)
+        if not carries_stream:
+            self._prompt_kinds += (SendWorkRequest,)
         self._sends = WorkQueue(circuit, options.send_depth, receives=False)
         self._receives = WorkQueue(circuit, options.receive_depth, receives=True)
         self._staging = Staging(circuit)
@@ -97,9 +103,11 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
     def batch(self, requests: WorkRequest | Iterable[WorkRequest]) -> Batch:
         """Check and encode ``requests`` once, to pass to :meth:`execute` or :meth:`post`."""
         circuit = self._usable_circuit()
-        if isinstance(requests, WorkRequest):
-            return plan_one(circuit, requests)
-        return plan(circuit, requests)
+        if not isinstance(requests, WorkRequest):
+            return plan(circuit, requests)
+        if is_plain(circuit, requests):
+            return plan_plain(circuit, requests, circuit.take_ids(1))
+        return plan(circuit, (requests,))
 
     def read_batch(
         self,
@@ -144,15 +152,25 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         :raises WorkError: if a request fails, or the connection breaks meanwhile
         """
-        await checkpoint_if_cancelled()
-        batch = self._recheck(work) if isinstance(work, Batch) else self.batch(work)
-        if batch._steps is None:
-            await encode_with_read_sinks(batch)
-        pending = self._start(batch)
-        circuit = self._circuit
+        await checkpoint()
+        circuit, sends = self._circuit, self._sends
+        if (
+            isinstance(work, self._prompt_kinds)
+            and is_plain(circuit, work)
+            and sends.free
+            and circuit.established
+            and not (sends.backlog or circuit.closed or circuit.ended)
+        ):
+            pending = sends.try_at_once(work)
+            if isinstance(pending, WorkCompletion):
+                return pending
+        else:
+            pending = await self._start(work)
+            # Work may complete while it is posted, and each completion may post the next step.
+            for _ in range(_PROMPT_POLLS):
+                if not circuit.reap() or pending._done:
+                    break
         try:
-            if pending._done:
-                await checkpoint()
             while not pending._done:
                 await circuit.pump.wait(pending._signal, circuit)
         except GeneratorExit:
@@ -165,11 +183,9 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
     async def post(self, work: Work) -> PendingWork:
         """Post work as :meth:`execute` does, but wait only for room in the queue."""
         await checkpoint()
-        batch = self._recheck(work) if isinstance(work, Batch) else self.batch(work)
-        if batch._steps is None:
-            await encode_with_read_sinks(batch)
-        pending = self._start(batch)
+        pending = await self._start(work)
         circuit = self._circuit
+        circuit.pump.watch(circuit)
         try:
             while pending._posted < len(pending._steps) and not pending._done:
                 await circuit.pump.wait(pending._signal, circuit)
@@ -188,7 +204,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         check_capabilities(circuit, batch._opcodes)
         return batch
 
-    def _start(self, batch: Batch) -> PendingWork:
+    async def _start(self, work: Work) -> PendingWork:
+        batch = self._recheck(work) if isinstance(work, Batch) else self.batch(work)
+        if batch._steps is None:
+            await encode_with_read_sinks(batch)
         if batch._running:
             raise busy("the batch is running already; wait for it, or make a second one")
         if self._carries_stream and not _ONE_SIDED.issuperset(batch._opcodes):

@@ -45,4 +45,5 @@ class Inbox:
         wr_id, _, length, immediate, is_write = self._arrived.popleft()
         data = b"" if is_write else self._slots.view(wr_id, length).tobytes()
         self._slots.post(wr_id)
+        circuit.pump.watch(circuit)
         return Message(data, immediate, is_write)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import index
 from typing import Any
 
@@ -95,8 +96,12 @@ def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memor
     )
 
 
+@lru_cache(maxsize=4)
+def _ones(count: int) -> int:
+    return int.from_bytes(array("Q", [1]) * count, sys.byteorder)
+
+
 def _shifted(values: array[int], base: int) -> memoryview:
     """Add ``base`` to every value, as one long addition. No sum carries into its neighbour."""
-    bases = array("Q", [base]) * len(values)
-    total = int.from_bytes(values, sys.byteorder) + int.from_bytes(bases, sys.byteorder)
+    total = int.from_bytes(values, sys.byteorder) + base * _ones(len(values))
     return memoryview(total.to_bytes(8 * len(values), sys.byteorder)).cast("Q")

@@ -20,6 +20,8 @@ from .pages import Pages
 #: or an encoded chain (for several). Only the last is signalled.
 Step = tuple[int, int, Any]
 
+_SHORT_REQUEST = 1024
+
 _NEEDS = {
     provider.SEND_WITH_IMMEDIATE: Capability.IMMEDIATE,
     provider.WRITE_WITH_IMMEDIATE: Capability.IMMEDIATE,
@@ -59,6 +61,7 @@ class Batch:
         regions: Collection[MemoryRegion],
         opcodes: Collection[int],
         length: int,
+        first_id: int | None = None,
     ) -> None:
         self._circuit = circuit
         self._requests = requests
@@ -66,7 +69,7 @@ class Batch:
         self._opcodes = opcodes
         self._length = length
         self._count = count = len(requests)
-        self._first_id = circuit.take_ids(count)
+        self._first_id = first_id or circuit.take_ids(count)
         self._steps: Sequence[Step] | None = None
         self._running = False
 
@@ -116,21 +119,22 @@ def plan(circuit: Circuit, work: Iterable[WorkRequest]) -> Batch:
     return _encoded(Batch(circuit, requests, regions, opcodes, total))
 
 
-def plan_one(circuit: Circuit, request: WorkRequest) -> Batch:
-    """As ``plan``, with as little work as possible for the usual request."""
+def is_plain(circuit: Circuit, request: WorkRequest) -> bool:
+    """Say whether a glance shows that ``request`` passes every check and needs no encoding."""
     operation, regions = request._operation, request._regions
-    opcode = operation[0]
-    if (
-        len(regions) != 1
-        or regions[0]._domain is not circuit.domain
-        or operation[2] > circuit.device.limits.message_size
-        or (opcode == READ and circuit.device.reads_need_remote_write)
-    ):
-        return plan(circuit, (request,))
-    if opcode in _NEEDS:
-        check_capabilities(circuit, (opcode,))
-    batch = Batch(circuit, (request,), regions, (opcode,), operation[2])
-    batch._steps = ((batch._first_id, 1, operation),)
+    return (
+        len(regions) == 1
+        and regions[0]._domain is circuit.domain
+        and operation[2] <= circuit.device.limits.message_size
+        and operation[0] not in _NEEDS
+        and (operation[0] != READ or not circuit.device.reads_need_remote_write)
+    )
+
+
+def plan_plain(circuit: Circuit, request: WorkRequest, wr_id: int) -> Batch:
+    operation = request._operation
+    batch = Batch(circuit, (request,), request._regions, (operation[0],), operation[2], wr_id)
+    batch._steps = ((wr_id, 1, operation),)
     return batch
 
 
@@ -173,7 +177,9 @@ def _encode(batch: Batch, sink_keys: dict[int, int]) -> None:
     queue, requests, count = batch._circuit.queue, batch._requests, batch._count
     depth = batch._circuit.options.send_depth
     # Work that overflows the queue goes in halves, so that one is posted while the other runs.
-    size = depth if count <= depth else max(depth // 2, 1)
+    # Not so short requests, which are done before a task could wake: fewer steps are cheaper.
+    whole = count <= depth or batch._length <= count * _SHORT_REQUEST
+    size = depth if whole else max(depth // 2, 1)
     if RECEIVE in batch._opcodes:
         size = 1
     steps: list[Step] = []

@@ -14,13 +14,15 @@ channel. One system call shuts or opens the gate, so a task can take over withou
 
 Arming is one-shot, and covers only completions that come later. So a queue whose event has been
 fetched stays on the poll list until it has been armed and *then* polled, and the list is emptied
-before anybody sleeps. Every queue is armed or on that list, however a waiter leaves.
+before anybody sleeps. Every queue is armed or on that list, however a waiter leaves. The exception
+is a queue with nothing outstanding, which is left *dormant* until work on it outlasts a first poll:
+work that completes promptly then costs no interrupt and no system call.
 """
 
 from __future__ import annotations
 
 import select
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from os import sched_yield
 from time import perf_counter
 from typing import Protocol
@@ -33,6 +35,8 @@ from .._model.provider import Channel, LinkEvent, QueuePair
 
 #: After spins that found nothing, at most this many waits go without one.
 _LONGEST_REST = 64
+#: A checkpoint costs about as much as this many polls, and nothing is noticed during it.
+_POLLS_PER_CHECKPOINT = range(8)
 
 
 class Signal:
@@ -67,9 +71,15 @@ class Reaper(Protocol):
     """The owner of a queue pair."""
 
     queue: QueuePair
+    #: Neither armed nor on the poll list. Whoever posts to it must ``watch`` or ``wait``.
+    dormant: bool
 
-    def reap(self) -> None:
-        """Poll the queue pair and dispatch its completions."""
+    @property
+    def expected(self) -> Sized:
+        """The completions that are outstanding."""
+
+    def reap(self) -> bool:
+        """Poll the queue pair, dispatch its completions, and say whether there were any."""
 
 
 class Pump:
@@ -98,6 +108,14 @@ class Pump:
         del self._reapers[reaper.queue]
         self._poll_list.pop(reaper, None)
 
+    def watch(self, reaper: Reaper) -> None:
+        """Make sure that what has been posted to a dormant queue pair will be reaped."""
+        if reaper.dormant and reaper.queue in self._reapers:
+            reaper.dormant = False
+            self._poll_list[reaper] = None
+            if not self._spinning:
+                self._settle()
+
     async def run(self) -> None:
         # Cancelled tasks still wait for their completions, so only stop() ends this.
         with anyio.CancelScope(shield=True):
@@ -119,23 +137,40 @@ class Pump:
 
     async def wait(self, signal: Signal, reaper: Reaper) -> None:
         """Wait for the next ``signal.notify()``, which ``reaper`` should bring. A checkpoint."""
-        if self._spinning:
-            await signal.wait()
-            return
-
-        self._waits += 1
         seen = signal.count
-        if self._rest:
-            self._rest -= 1
-        elif self._spin:
+        if self._spin and not (self._spinning or self._rest):
+            self._waits += 1
             await self._spin_for(signal, reaper)
+        else:
+            self.watch(reaper)
             if signal.count != seen:
-                return
-        if not self._led:
+                await checkpoint()
+            elif not self._spinning:
+                self._waits += 1
+                self._rest = max(self._rest - 1, 0)
+        if signal.count == seen and not (self._led or self._spinning):
             await self._lead(signal)
-            if signal.count != seen:
-                return
-        await signal.wait()
+        if signal.count == seen:
+            await signal.wait()
+
+    async def checkpoint(self) -> None:
+        """Be a checkpoint, in place of the pump's task, which costs more to wake than a poll."""
+        if self._spinning or self._led or self._stopped or not self._spin:
+            await checkpoint()
+            return
+        self._gate.modify(self._descriptor, 0)
+        try:
+            await checkpoint()
+            if not self._stopped:
+                self._collect()
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
+        if not self._stopped and not self._spinning:
+            self._settle()
+            if not self._led:
+                self._gate.modify(self._descriptor, select.EPOLLIN)
 
     async def _spin_for(self, signal: Signal, reaper: Reaper) -> None:
         seen = signal.count
@@ -143,17 +178,18 @@ class Pump:
             self._gate.modify(self._descriptor, 0)
         self._spinning = True
         try:
+            self.watch(reaper)
             # Not the event loop's clock, which a test may have stopped.
             deadline = perf_counter() + self._spin
             while True:
                 await checkpoint()
                 if signal.count != seen:
                     return
-                self._collect()
-                reaper.reap()
-                for other in tuple(self._poll_list):
-                    if other is not reaper:
-                        other.reap()
+                for _ in _POLLS_PER_CHECKPOINT:
+                    if self._collect() or reaper.reap():
+                        break
+                    # The peer may need this very core in order to answer.
+                    sched_yield()
                 if perf_counter() > deadline:
                     self._rest = self._next_rest
                     self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
@@ -161,14 +197,9 @@ class Pump:
                 if signal.count != seen:
                     self._next_rest = 0
                     return
-                # The peer may need this very core in order to answer.
-                sched_yield()
         finally:
             self._spinning = False
-            if not self._stopped:
-                self._settle()
-                if not self._led:
-                    self._gate.modify(self._descriptor, select.EPOLLIN)
+            self._leave()
 
     async def _lead(self, signal: Signal) -> None:
         seen = signal.count
@@ -196,15 +227,26 @@ class Pump:
             if not self._stopped and not self._spinning:
                 self._gate.modify(self._descriptor, select.EPOLLIN)
 
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
+        """Fetch, reap the poll list, and say whether either brought anything."""
+        found = False
         for news in self._fetch():
+            found = True
             if type(news) is LinkEvent:
                 self._on_link_event(news)
             elif (reaper := self._reapers.get(news)) is not None:
+                reaper.dormant = False
                 self._poll_list[reaper] = None
+        if self._poll_list:
+            for reaper in tuple(self._poll_list):
+                found |= reaper.reap()
+        return found
 
     def _settle(self) -> None:
         while self._poll_list:
             reaper, _ = self._poll_list.popitem()
-            reaper.queue.arm()
-            reaper.reap()
+            if reaper.expected:
+                reaper.queue.arm()
+                reaper.reap()
+            else:
+                reaper.dormant = True

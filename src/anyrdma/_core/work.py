@@ -12,8 +12,9 @@ from anyio.lowlevel import checkpoint
 from .._model.completions import WorkCompletion, WorkStatus
 from .._model.errors import RdmaError, WorkError
 from .._model.provider import Completion
+from .._model.requests import WorkRequest
 from .circuit import Circuit
-from .plan import Batch
+from .plan import Batch, plan_plain
 from .pump import Signal
 from .scope import Stage
 
@@ -113,45 +114,79 @@ class WorkQueue:
             circuit.scope.own(self, Stage.WORK)
 
     def start(self, batch: Batch) -> PendingWork:
+        work = self._enter(batch)
+        if not work._steps:
+            self.finish(work)
+        elif len(work._steps) == 1 and batch._count <= self.free and not self.backlog:
+            self._post(work)
+        else:
+            self.backlog.append(work)
+            self.advance()
+        return work
+
+    def try_at_once(self, request: WorkRequest) -> WorkCompletion | PendingWork:
+        """Post a plain request, for which there is room, and poll once.
+
+        Nothing else runs meanwhile, so only a request that is still in flight enters the table.
+        """
+        circuit, operation = self.circuit, request._operation
+        queue, wr_id = circuit.queue, circuit.next_id
+        circuit.next_id = wr_id + 1
+        refusal = None
+        try:
+            queue.post(wr_id, operation, True)
+        except OSError as error:
+            refusal = error
+        polled = queue.poll()
+        if len(polled) == 1 and polled[0][0] == wr_id and not polled[0][1] and refusal is None:
+            return _plain_completion(operation[2])
+
+        work = self._enter(plan_plain(circuit, request, wr_id))
+        work._posted = 1
+        self.free -= 1
+        circuit.expected[wr_id] = work._on_step
+        if polled:
+            circuit.reap(polled)
+        if refusal is not None:
+            circuit.lose(refusal)
+        return work
+
+    def _enter(self, batch: Batch) -> PendingWork:
         work = PendingWork(self, batch)
         batch._running = True
         for region in batch._regions:
             region._users += 1
         self.unfinished[work] = None
-        if work._steps:
-            self.backlog.append(work)
-            self.advance()
-        else:
-            self.finish(work)
         return work
 
     def advance(self) -> None:
         """Post what there is room for."""
-        circuit, backlog = self.circuit, self.backlog
-        while backlog:
-            work = backlog[0]
-            wr_id, count, payload = work._steps[work._posted]
-            if count > self.free:
-                return
-            self.free -= count
-            work._posted += 1
-            if work._posted < len(work._steps):
+        backlog = self.backlog
+        while backlog and (work := backlog[0])._steps[work._posted][1] <= self.free:
+            if work._posted + 1 < len(work._steps):
                 backlog.rotate(-1)
             else:
                 backlog.popleft()
                 work._signal.notify()
-            circuit.expected[wr_id] = work._on_step
-            try:
-                if self.receives:
-                    circuit.queue.post_receive(wr_id, payload[1])
-                elif count == 1:
-                    circuit.queue.post(wr_id, payload, True)
-                else:
-                    circuit.queue.post_chain(payload)
-            except OSError as error:
-                # Part of it may have been queued, so nothing more may follow.
-                backlog.clear()
-                circuit.lose(error)
+            self._post(work)
+
+    def _post(self, work: PendingWork) -> None:
+        circuit = self.circuit
+        wr_id, count, payload = work._steps[work._posted]
+        self.free -= count
+        work._posted += 1
+        circuit.expected[wr_id] = work._on_step
+        try:
+            if self.receives:
+                circuit.queue.post_receive(wr_id, payload[1])
+            elif count == 1:
+                circuit.queue.post(wr_id, payload, True)
+            else:
+                circuit.queue.post_chain(payload)
+        except OSError as error:
+            # Part of it may have been queued, so nothing more may follow.
+            self.backlog.clear()
+            circuit.lose(error)
 
     def finish(self, work: PendingWork, *, failed: bool = False) -> None:
         del self.unfinished[work]

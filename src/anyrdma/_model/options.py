@@ -31,8 +31,9 @@ class Options:
     handshake_timeout: float = 10.0
     #: Streams that a listener holds, half made or not yet accepted. More peers wait their turn.
     backlog: int = 128
-    #: The memory that a stream registers, from 32 KiB up.
-    stream_buffer_size: int = 512 * KIB
+    #: The memory that a stream registers, from 32 KiB up. By default 512 KiB on a device, which
+    #: pins it, and 2 MiB on ``soft``, which takes pages only as they are used.
+    stream_buffer_size: int | None = None
     #: What a stream's peer may send ahead of ``receive``, from 64 KiB up. It is not pinned.
     stream_window: int = 2048 * KIB
 
@@ -60,7 +61,7 @@ class Options:
             )
 
 
-_OPTIONAL = {"max_reads", "max_elements", "keepalive"}
+_OPTIONAL = {"max_reads", "max_elements", "keepalive", "stream_buffer_size"}
 _COUNT_RANGES = {
     "send_depth": (1, 2**31),
     "receive_depth": (1, 2**31),

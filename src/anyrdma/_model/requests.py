@@ -124,8 +124,14 @@ class WriteWorkRequest(WorkRequest):
     __slots__ = ()
 
     def __init__(self, gather: Gather, remote: RemoteMemoryRegion) -> None:
-        self._regions, segments, length = _unpack(gather, GatherElement)
-        check_remote(remote, length)
+        # Thousands are built at a time, so the usual case makes no call.
+        segments: tuple[Segment, ...]
+        if type(gather) is GatherElement and (length := gather._segment[1]):
+            self._regions, segments = (gather._region,), (gather._segment,)
+        else:
+            self._regions, segments, length = _unpack(gather, GatherElement)
+        if type(remote) is not RemoteMemoryRegion or length > remote._length:
+            check_remote(remote, length)
         self._operation = (WRITE, segments, length, remote._address, remote._rkey, 0, 0)
 
     def with_immediate(self, immediate: int) -> WriteWorkRequest:
@@ -140,8 +146,13 @@ class ReadWorkRequest(WorkRequest):
     __slots__ = ()
 
     def __init__(self, scatter: Scatter, remote: RemoteMemoryRegion) -> None:
-        self._regions, segments, length = _unpack(scatter, ScatterElement)
-        check_remote(remote, length)
+        segments: tuple[Segment, ...]
+        if type(scatter) is ScatterElement and (length := scatter._segment[1]):
+            self._regions, segments = (scatter._region,), (scatter._segment,)
+        else:
+            self._regions, segments, length = _unpack(scatter, ScatterElement)
+        if type(remote) is not RemoteMemoryRegion or length > remote._length:
+            check_remote(remote, length)
         self._operation = (READ, segments, length, remote._address, remote._rkey, 0, 0)
 
 

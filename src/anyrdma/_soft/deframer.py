@@ -67,6 +67,11 @@ class Deframer:
     def between_frames(self) -> bool:
         return not (self._start or self.missing or self._trailer)
 
+    @property
+    def lookahead(self) -> int:
+        """How much to read behind the open payload, to have the next header and no more."""
+        return self._trailer + UNTAGGED_HEADER.size
+
     def window(self) -> memoryview | None:
         """Return where the next bytes belong, if they can be read straight into place.
 
@@ -140,8 +145,10 @@ class Deframer:
                 self._offset = offset
                 self.missing = end - body
                 self._trailer = following - max(end, size)
-                piece = data[body:end]
-                self.advance(len(piece), piece)
+                if piece := data[body:end]:
+                    self.advance(len(piece), piece)
+                elif not self.missing:
+                    self.advance(0)
                 return
             if self._crc:
                 covered = following - 4

@@ -21,8 +21,6 @@ from .wire import MESSAGE_COST, TRAILERS, U32, UNTAGGED_HEADER, Cause, Terminate
 
 #: The longest FPDU, and the start of the next.
 SCRATCH_SIZE: Final = 66 * 1024
-#: What is read behind a payload that goes straight into place: its trailer, and a header or two.
-_LOOKAHEAD: Final = 128
 # One turn moves about 2 MiB each way, so that a busy peer cannot starve the event loop.
 _READS_PER_TURN: Final = 32
 _BATCHES_PER_TURN: Final = 2
@@ -245,14 +243,14 @@ class SoftQueuePair:
         try:
             for _ in range(_READS_PER_TURN):
                 if deframer.missing and (window := deframer.window()) is not None:
-                    room = len(window)
-                    count = self._socket.recvmsg_into((window, scratch[:_LOOKAHEAD]))[0]
+                    room, lookahead = len(window), deframer.lookahead
+                    count = self._socket.recvmsg_into((window, scratch[:lookahead]))[0]
                     if count > room:
                         deframer.advance(room)
                         deframer.feed(scratch[: count - room])
                     elif count:
                         deframer.advance(count)
-                    room += _LOOKAHEAD
+                    room += lookahead
                 else:
                     room = SCRATCH_SIZE
                     count = self._socket.recv_into(scratch)

@@ -16,8 +16,10 @@ from .._model.provider import Completion, Link
 from .outbox import Outbox
 from .protocol import HEADER_SIZE, Greeting, ProtocolError, StreamProtocol
 
-#: With its headers, a message of this size still fits in one iWARP frame.
-_LARGEST_SLOT = 65536 - 64
+#: With its headers, a message of this size fits in one iWARP frame and one loopback TCP segment.
+_LARGEST_SLOT = 65536 - 128
+_PINNED_BUDGET = 512 * 1024
+_UNPINNED_BUDGET = 2048 * 1024
 _LEAST_SLOTS = 8
 _MOST_SLOTS = 1024
 _LEAST_SEND_DEPTH = 64
@@ -39,7 +41,10 @@ class Pipe:
     def __init__(
         self, scope: Scope, backend: Backend, link: Link, options: Options, domain: Domain | None
     ) -> None:
-        slots, slot_size = _cut(options.stream_buffer_size)
+        budget = options.stream_buffer_size or (
+            _PINNED_BUDGET if link.device.pins_memory else _UNPINNED_BUDGET
+        )
+        slots, slot_size = _cut(budget)
         send_depth = max(_LEAST_SEND_DEPTH, 2 * slots)
         depths = (options.send_depth + send_depth + 1, slots)
         self.circuit = circuit = Circuit(scope, backend, link, options, domain, depths)
@@ -48,17 +53,19 @@ class Pipe:
         self.writable = Signal()
         self.started = False
         self._on_hello: Callable[[], None] | None = None
+        self._arrivals: list[Completion] = []
+        circuit.after_dispatch = self._take_arrivals
         circuit.on_end.append(self._on_end)
         try:
             # A device that takes whole messages inline needs no send buffers.
             send_buffers = 0
             if circuit.queue.max_inline < slot_size:
-                slots, slot_size = _cut(options.stream_buffer_size // 2)
+                slots, slot_size = _cut(budget // 2)
                 send_buffers = slots
             self.greeting = Greeting(slots, slot_size, options.stream_window)
             self._outbox = Outbox(circuit, send_depth, send_buffers, slot_size, self._on_room)
             self._largest = self._outbox.largest - HEADER_SIZE
-            self._slots = ReceiveSlots(circuit, slots, slot_size, self._on_message)
+            self._slots = ReceiveSlots(circuit, slots, slot_size, self._arrivals.append)
         except BaseException:
             self.connection._abort()
             raise
@@ -92,18 +99,25 @@ class Pipe:
         self.flush()
         self.writable.notify()
 
-    def _on_message(self, completion: Completion) -> None:
-        wr_id, _, length, immediate, _ = completion
+    def _take_arrivals(self) -> None:
+        arrivals, slots = self._arrivals, self._slots
+        if not arrivals:
+            return
         try:
-            if not self.started or immediate is not None:
-                raise ProtocolError("the peer sent something that is no stream message")
+            messages = []
+            for wr_id, _, length, immediate, _ in arrivals:
+                if not self.started or immediate is not None:
+                    raise ProtocolError("the peer sent something that is no stream message")
+                messages.append(slots.view(wr_id, length))
             protocol = self.protocol
-            protocol.receive(self._slots.view(wr_id, length))
+            protocol.receive(*messages)
         except ProtocolError as error:
             logger.warning("aborted the stream with %s: %s", self.circuit.remote_address, error)
             self.circuit.end(error)
             return
-        self._slots.post(wr_id)
+        for completion in arrivals:
+            slots.post(completion[0])
+        arrivals.clear()
         self.flush()
         if protocol.buffered or protocol.eof_received:
             self.readable.notify()

@@ -27,6 +27,8 @@ _MAGIC: Final = b"ARDS"
 _LEAST_SLOTS: Final = 4
 #: Arrivals shorter than this are joined, so that overhead cannot multiply what the window bounds.
 _SMALL: Final = 1024
+#: Beyond this, copying a chunk again to join it to the next costs more than another read.
+_LARGE: Final = 32 * 1024
 
 
 class ProtocolError(ConnectionError):
@@ -81,6 +83,7 @@ class StreamProtocol:
         self._controls: deque[int] = deque([HELLO] if connecting else [])
         self._chunks: deque[bytes | bytearray] = deque()
         self._offset = 0
+        self._appetite = PROMISED_WINDOW
         #: The bytes that have arrived and have not been read.
         self.buffered = 0
         #: Whether this end may send: iWARP wants the connecting side to speak first.
@@ -142,8 +145,35 @@ class StreamProtocol:
         self._chunks.clear()
         self.buffered = self._offset = 0
 
-    def receive(self, message: memoryview) -> None:
-        """Take in a message, copying what it carries, and count its slot as free again."""
+    def receive(self, *messages: memoryview) -> None:
+        """Take in messages, copying what they carry, and count their slots as free again."""
+        # Payloads are copied together, as much as the reader takes at once, so that reading
+        # need not copy them again.
+        payloads: list[memoryview] = []
+        total = 0
+        try:
+            for message in messages:
+                if length := self._check(message):
+                    if payloads and total + length > self._appetite:
+                        self._keep(b"".join(payloads))
+                        payloads, total = [], 0
+                    payloads.append(message[HEADER_SIZE:])
+                    total += length
+        finally:
+            if payloads:
+                self._keep(b"".join(payloads))
+
+    def _keep(self, data: bytes) -> None:
+        chunks = self._chunks
+        if len(data) >= _SMALL or not chunks:
+            chunks.append(data)
+        elif type(tail := chunks[-1]) is bytearray and len(tail) < 16 * _SMALL:
+            tail += data
+        else:
+            chunks.append(bytearray(data))
+
+    def _check(self, message: memoryview) -> int:
+        """Act on a message's header, and return how many bytes of it are to be kept."""
         length = len(message) - HEADER_SIZE
         if length < 0:
             raise ProtocolError(f"the peer sent a message of only {len(message)} bytes")
@@ -166,15 +196,10 @@ class StreamProtocol:
             raise ProtocolError("the peer sent data after its end of file")
         elif self.buffered + self._owed_window + length > self._own.window:
             raise ProtocolError("the peer sent more bytes than its window allows")
-        elif length and not self.closing:
+        elif not self.closing:
             self.buffered += length
-            chunks = self._chunks
-            if length >= _SMALL or not chunks:
-                chunks.append(message[HEADER_SIZE:].tobytes())
-            elif type(tail := chunks[-1]) is bytearray and len(tail) < 16 * _SMALL:
-                tail += message[HEADER_SIZE:]
-            else:
-                chunks.append(bytearray(message[HEADER_SIZE:]))
+            return length
+        return 0
 
     def _receive_control(self, kind: int, length: int) -> None:
         if length:
@@ -193,6 +218,7 @@ class StreamProtocol:
 
     def read(self, max_bytes: int) -> bytes:
         """Return up to ``max_bytes`` of what is buffered, which must be something."""
+        self._appetite = max_bytes
         chunks = self._chunks
         chunk, start = chunks[0], self._offset
         if start or len(chunk) > max_bytes:
@@ -203,7 +229,7 @@ class StreamProtocol:
                 self._offset = 0
         else:
             data = bytes(chunks.popleft())
-            if chunks and (total := len(data) + len(chunks[0])) <= max_bytes:
+            if chunks and len(data) < _LARGE and (total := len(data) + len(chunks[0])) <= max_bytes:
                 parts = [data, chunks.popleft()]
                 while chunks and (total := total + len(chunks[0])) <= max_bytes:
                     parts.append(chunks.popleft())

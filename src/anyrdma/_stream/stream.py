@@ -44,7 +44,7 @@ class RdmaStream(ByteStream):
         protocol, circuit = self._protocol, self._circuit
         with self._receive_guard:
             if protocol.buffered or protocol.eof_received or circuit.ended or self._closed:
-                await checkpoint()
+                await circuit.pump.checkpoint()
             while not (protocol.buffered or protocol.eof_received or circuit.ended or self._closed):
                 await circuit.pump.wait(self._pipe.readable, circuit)
             if self._closed or circuit.closed:
@@ -72,7 +72,7 @@ class RdmaStream(ByteStream):
                 await checkpoint()
                 return
 
-            await checkpoint()
+            await circuit.pump.checkpoint()
             rest = memoryview(data)
             while rest:
                 self._check_writable()
