@@ -18,6 +18,7 @@ from anyrdma import (
     RemoteMemoryRegion,
     SendWorkRequest,
     WorkError,
+    WriteWorkRequest,
     open_fabric,
 )
 
@@ -275,3 +276,21 @@ async def test_a_failed_helper_lets_go_of_its_buffer_without_garbage_collection(
             buffer.clear()
     finally:
         gc.enable()
+
+
+async def test_an_interrupt_between_posting_and_polling_ends_the_connection(pair, monkeypatch):
+    class Interrupt(BaseException):
+        """Stands for Ctrl-C, which can arrive at any line."""
+
+    def interrupt():
+        raise Interrupt
+
+    async with pair() as (a, b):
+        remote = (await b.register(bytearray(8), Access.REMOTE_WRITE)).remote
+        source = await a.register(bytes(8))
+        # There is no public way to choose the line.
+        monkeypatch.setattr(a._circuit.queue, "poll", interrupt)
+        with pytest.raises(Interrupt):
+            await a.execute(WriteWorkRequest(source.gather(), remote))
+        with pytest.raises(anyio.BrokenResourceError, match="Interrupt interrupted"):
+            await a.send(b"x")

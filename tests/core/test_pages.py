@@ -73,6 +73,9 @@ async def test_mistakes_are_caught_before_posting(pair):
             ]:
                 with pytest.raises(error, match=text):
                     a.write_batch(region, form(here), remote, form(there), length)
+        for unordered in {0, 8}, np.ma.array([0, 8]):
+            with pytest.raises(TypeError, match="plain sequence"):
+                a.write_batch(region, unordered, remote, [0, 8], 8)
         with pytest.raises(ValueError, match="read-only"):
             a.read_batch(await a.register(bytes(8)), [0], remote, [0], 8)
         with pytest.raises(ValueError, match="another protection domain"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from anyio import BrokenResourceError, ClosedResourceError
 
 from .._model.completions import WorkStatus
-from .._model.errors import WorkError
+from .._model.errors import RdmaError, WorkError
 from .._model.options import Options
 from .._model.provider import Completion, Limits, Link, LinkChange, LinkEvent, QueueShape
 from .backend import Backend
@@ -131,14 +131,23 @@ class Circuit:
 
     def _dispatch(self, completions: Sequence[Completion]) -> None:
         self._reaping = True
-        for completion in completions:
-            if completion[1]:
-                self._note_failure(completion[0], WorkStatus(completion[1]))
-            elif (handler := self.expected.pop(completion[0], None)) is not None:
-                handler(completion)
-        if self.after_dispatch is not None and not self.ended:
-            self.after_dispatch()
-        self._reaping = False
+        try:
+            for completion in completions:
+                if completion[1]:
+                    self._note_failure(completion[0], WorkStatus(completion[1]))
+                elif (handler := self.expected.pop(completion[0], None)) is not None:
+                    handler(completion)
+            if self.after_dispatch is not None and not self.ended:
+                self.after_dispatch()
+        except BaseException as error:
+            self.interrupt(error)
+            raise
+        finally:
+            self._reaping = False
+
+    def interrupt(self, error: BaseException) -> None:
+        """End, because Ctrl-C or the like has left us unsure of what is in flight."""
+        self.end(RdmaError(f"{type(error).__name__} interrupted its work"))
 
     def _note_failure(self, wr_id: int, status: WorkStatus) -> None:
         if status is WorkStatus.WR_FLUSH_ERR and not self.established:

@@ -164,13 +164,14 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             pending = sends.try_at_once(work)
             if isinstance(pending, WorkCompletion):
                 return pending
+            polls = 0
         else:
             pending = await self._start(work)
-            # Work may complete while it is posted, and each completion may post the next step.
-            for _ in range(_PROMPT_POLLS):
-                if not circuit.reap() or pending._done:
-                    break
+            polls = _PROMPT_POLLS
         try:
+            # Work may complete while it is posted, and each completion may post the next step.
+            while polls and not pending._done and circuit.reap():
+                polls -= 1
             while not pending._done:
                 await circuit.pump.wait(pending._signal, circuit)
         except GeneratorExit:

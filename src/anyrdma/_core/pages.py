@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from functools import lru_cache
-from operator import index
 from typing import Any
 
 from .._model.provider import READ
-from .._model.regions import MemoryRegion, RemoteMemoryRegion
+from .._model.regions import MemoryRegion, RemoteMemoryRegion, unsigned
 from .._model.requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, check_remote
 
 
@@ -29,7 +28,7 @@ class Pages:
         if opcode == READ and not region._writable:
             raise ValueError("read_batch: the buffer is read-only; register a writable one")
         check_remote(remote, 0)
-        self.length = length = index(length)
+        self.length = length = unsigned("length", length, 64)
         if length < 1:
             raise ValueError(f"the length of a page must be positive, not {length}")
         self.opcode = opcode
@@ -61,6 +60,11 @@ class Pages:
 def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memoryview:
     """Return a copy of ``offsets`` as 64-bit addresses, if every page lies in its region."""
     last = size - length
+    if isinstance(offsets, Set | Mapping) or hasattr(offsets, "filled"):
+        raise TypeError(
+            f"{name} must be a plain sequence or array, whose order pairs the pages, "
+            f"not {type(offsets).__name__}"
+        )
     if hasattr(offsets, "__array_interface__") and hasattr(offsets, "astype"):
         if offsets.ndim != 1 or (offsets.size and offsets.dtype.kind not in "iu"):
             raise TypeError(

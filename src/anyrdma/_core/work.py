@@ -134,17 +134,21 @@ class WorkQueue:
         circuit.next_id = wr_id + 1
         refusal = None
         try:
-            queue.post(wr_id, operation, True)
-        except OSError as error:
-            refusal = error
-        polled = queue.poll()
-        if len(polled) == 1 and polled[0][0] == wr_id and not polled[0][1] and refusal is None:
-            return _plain_completion(operation[2])
+            try:
+                queue.post(wr_id, operation, True)
+            except OSError as error:
+                refusal = error
+            polled = queue.poll()
+            if len(polled) == 1 and polled[0][0] == wr_id and not (polled[0][1] or refusal):
+                return _plain_completion(operation[2])
 
-        work = self._enter(plan_plain(circuit, request, wr_id))
-        work._posted = 1
-        self.free -= 1
-        circuit.expected[wr_id] = work._on_step
+            work = self._enter(plan_plain(circuit, request, wr_id))
+            work._posted = 1
+            self.free -= 1
+            circuit.expected[wr_id] = work._on_step
+        except BaseException as error:
+            circuit.interrupt(error)
+            raise
         if polled:
             circuit.reap(polled)
         if refusal is not None:
