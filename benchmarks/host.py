@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--backend", choices=BACKENDS, help="by default, both")
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="by default, 3")
+    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="by default, 5")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CASES]:

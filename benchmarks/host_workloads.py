@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import median
 from time import perf_counter
 
 import anyio
@@ -27,12 +28,16 @@ DURATION = 0.2
 
 
 async def seconds_per_call(step: Callable[[], Awaitable[object]]) -> float:
+    """Return the median, which one garbage collection in so short a time cannot move."""
     for duration in (WARM_UP, DURATION):
-        calls, start = 0, perf_counter()
-        while (elapsed := perf_counter() - start) < duration or not calls:
+        times: list[float] = []
+        start = latest = perf_counter()
+        while latest - start < duration:
             await step()
-            calls += 1
-    return elapsed / calls
+            now = perf_counter()
+            times.append(now - latest)
+            latest = now
+    return median(times)
 
 
 async def receive_exactly(stream: ByteStream, length: int) -> bytes:
