@@ -28,7 +28,7 @@ def types(session: nox.Session) -> None:
     """Type-check the package, the examples and this file."""
     session.install("-e", ".[trio]", "nox", *group("types"))
     session.run("mypy")
-    session.run("mypy", "examples", "noxfile.py")
+    session.run("mypy", "examples", "soak", "noxfile.py")
 
 
 @nox.session
@@ -81,6 +81,37 @@ def bench(session: nox.Session) -> None:
         session.run("python", "benchmarks/chart.py", *results.values())
     else:
         session.log("The chart is drawn once both halves have results.")
+
+
+@nox.session
+def soak(session: nox.Session) -> None:
+    """Load streams for ten minutes. ``-- lab`` does it on rxe; other arguments go to the script."""
+    session.install("-e", ".[trio]")
+    command = [str(Path(session.bin, "python").absolute()), "soak/soak.py"]
+    arguments = session.posargs
+    if arguments[:1] == ["lab"]:
+        # The script stops by itself and has a watchdog, so this limit is only for a stuck guest.
+        command = ["lab/rdma-lab", "--timeout", "7200", "--", *command, "--host", "192.0.2.2"]
+        arguments = arguments[1:]
+    session.run(*command, *arguments, external=True)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz every parser for ten minutes, or as ``-- [SECONDS] [TARGET...]`` says."""
+    known = sorted(path.stem for path in Path("fuzz/harnesses").glob("[!_]*.py"))
+    targets = list(session.posargs)
+    seconds = int(targets.pop(0)) if targets and targets[0].isdecimal() else 600
+    if not seconds or not set(targets) <= set(known):
+        session.error(f"give a positive number of seconds, then any of: {', '.join(known)}")
+    session.install("-e", ".", *group("fuzz"))
+    for target in targets or known:
+        corpus = session.cache_dir / "fuzz" / target
+        corpus.mkdir(parents=True, exist_ok=True)
+        session.run(
+            *("python", "fuzz/run.py", target, corpus, f"-max_total_time={seconds}"),
+            *("-timeout=30", "-print_final_stats=1", f"-artifact_prefix={corpus}-"),
+        )
 
 
 def _paths(arguments: list[str]) -> list[str]:

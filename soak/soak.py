@@ -1,0 +1,272 @@
+"""Keep hundreds of streams busy for a set time, and fail on a wrong byte, a hang or a leak.
+
+Both ends run in this process. Each conversation is drawn from the seed and its own number, so a
+seed repeats the conversations, though not their interleaving.
+"""
+
+import argparse
+import enum
+import faulthandler
+import gc
+import itertools
+import os
+import random
+import resource
+import statistics
+import sys
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import anyio
+from anyio.abc import SocketAttribute
+
+import anyrdma
+
+LONGEST = 4 << 20
+NUMBER_SIZE = 8
+REPORTS = 20
+#: The allocator keeps some of what a burst of long messages needed.
+MEMORY_SLACK = 32 << 20
+
+
+class SoakError(Exception):
+    pass
+
+
+class Kind(enum.Enum):
+    ECHO = "echoed, and ended with send_eof"
+    IMPATIENT = "echoed, with receives cancelled"
+    UPLOAD = "closed straight after the last send"
+    ABANDONED = "cancelled at a random moment"
+    DROPPED = "aborted by the server"
+
+
+@dataclass
+class Conversation:
+    number: int
+    kind: Kind
+    payload: memoryview
+    dice: random.Random
+    served: anyio.Event = field(default_factory=anyio.Event)
+
+    def size(self, largest: int) -> int:
+        """Draw a size, with every order of magnitude as likely as any other."""
+        return int(largest ** self.dice.random())
+
+    def check(self, chunk: bytes, position: int) -> int:
+        end = position + len(chunk)
+        if not chunk or chunk != self.payload[position:end].tobytes():
+            raise SoakError(f"{self}: bytes {position} to {end} are wrong")
+        return end
+
+    def check_complete(self, position: int) -> None:
+        if position != len(self.payload):
+            raise SoakError(f"{self}: the stream ended after {position} bytes")
+
+    def __str__(self) -> str:
+        return f"conversation {self.number} ({self.kind.name}, {len(self.payload)} bytes)"
+
+
+@dataclass(frozen=True)
+class Usage:
+    memory: int
+    objects: int
+    descriptors: int
+    pinned: int
+
+    @classmethod
+    def now(cls) -> "Usage":
+        gc.collect()
+        lines = Path("/proc/self/status").read_text().splitlines()
+        sizes = {line.split()[0]: int(line.split()[1]) << 10 for line in lines if line[:2] == "Vm"}
+        descriptors = len(os.listdir("/proc/self/fd"))
+        return cls(sizes["VmRSS:"], len(gc.get_objects()), descriptors, sizes.get("VmPin:", 0))
+
+    def __str__(self) -> str:
+        return (
+            f"{self.memory >> 20} MiB resident, {self.pinned >> 20} MiB pinned, "
+            f"{self.objects} objects, {self.descriptors} descriptors"
+        )
+
+
+class Soak:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+        self.noise = memoryview(random.Random(arguments.seed).randbytes(2 * LONGEST))
+        self.numbers = itertools.count()
+        self.current: dict[int, Conversation] = {}
+        self.finished: Counter[Kind] = Counter()
+        self.checked = 0
+        self.samples: list[Usage] = []
+
+    async def run(self) -> None:
+        host, patience = self.arguments.host, self.arguments.patience
+        # A timeout would turn a hang into an ordinary error, so the watchdog must come first.
+        options = anyrdma.Options(
+            connect_timeout=2 * patience, close_timeout=2 * patience, handshake_timeout=2 * patience
+        )
+        async with anyrdma.open_fabric() as fabric, anyio.create_task_group() as background:
+            listener = await fabric.listen(host, 0, options=options)
+            port = listener.extra(SocketAttribute.local_port)
+            background.start_soon(listener.serve, self.serve)
+            background.start_soon(self.feed_watchdog)
+            deadline = anyio.current_time() + self.arguments.seconds
+
+            async def keep_talking() -> None:
+                while anyio.current_time() < deadline:
+                    conversation = self.draw()
+                    with anyio.move_on_after(patience) as watchdog:
+                        await self.converse(conversation, fabric, port, options)
+                    if watchdog.cancelled_caught:
+                        raise SoakError(f"{conversation} hung for {patience} s")
+                    del self.current[conversation.number]
+                    self.finished[conversation.kind] += 1
+
+            async with anyio.create_task_group() as clients:
+                for _ in range(self.arguments.streams):
+                    clients.start_soon(keep_talking)
+                await self.report_until(deadline)
+            await listener.aclose()
+            background.cancel_scope.cancel()
+
+    def draw(self) -> Conversation:
+        number = next(self.numbers)
+        dice = random.Random(f"{self.arguments.seed}/{number}")
+        start, length = dice.randrange(LONGEST), int(LONGEST ** dice.random())
+        payload = self.noise[start : start + length]
+        self.current[number] = Conversation(number, dice.choice(list(Kind)), payload, dice)
+        return self.current[number]
+
+    async def converse(
+        self, talk: Conversation, fabric: anyrdma.Fabric, port: int, options: anyrdma.Options
+    ) -> None:
+        # From 0.1 ms to 10 s, so that the cancellation meets every stage under any load.
+        delay = talk.size(100_000) / 10_000 if talk.kind is Kind.ABANDONED else None
+        with anyio.move_on_after(delay):
+            async with await fabric.connect(self.arguments.host, port, options=options) as stream:
+                await stream.send(talk.number.to_bytes(NUMBER_SIZE, "big"))
+                async with anyio.create_task_group() as halves:
+                    halves.start_soon(self.send, talk, stream)
+                    if talk.kind is not Kind.UPLOAD:
+                        halves.start_soon(self.receive_echo, talk, stream)
+        if talk.kind is not Kind.ABANDONED:
+            await talk.served.wait()
+
+    async def send(self, talk: Conversation, stream: anyrdma.RdmaStream) -> None:
+        position = 0
+        with suppress(*[anyio.BrokenResourceError] if talk.kind is Kind.DROPPED else []):
+            while position < len(talk.payload):
+                end = position + talk.size(LONGEST)
+                await stream.send(talk.payload[position:end].tobytes())
+                position = end
+            if talk.kind is not Kind.UPLOAD:
+                await stream.send_eof()
+
+    async def receive_echo(self, talk: Conversation, stream: anyrdma.RdmaStream) -> None:
+        position = 0
+        try:
+            while True:
+                hasty = talk.kind is Kind.IMPATIENT and talk.dice.random() < 0.5
+                with anyio.move_on_after(talk.dice.random() / 200 if hasty else None):
+                    chunk = await stream.receive(talk.size(LONGEST))
+                    position = talk.check(chunk, position)
+                    self.checked += len(chunk)
+        except anyio.EndOfStream:
+            if talk.kind is Kind.DROPPED:
+                raise SoakError(f"{talk}: an abort looked like the end of the stream") from None
+            talk.check_complete(position)
+        except anyio.BrokenResourceError:
+            if talk.kind is not Kind.DROPPED:
+                raise
+
+    async def serve(self, stream: anyrdma.RdmaStream) -> None:
+        # A client that is cancelled this early ends the handler with an error that serve survives.
+        number = b""
+        while len(number) < NUMBER_SIZE:
+            number += await stream.receive(NUMBER_SIZE - len(number))
+        talk = self.current.get(int.from_bytes(number, "big"))
+        if talk is None:
+            return
+        limit = talk.size(len(talk.payload)) if talk.kind is Kind.DROPPED else None
+        position = 0
+        try:
+            async for chunk in stream:
+                position = talk.check(chunk, position)
+                self.checked += len(chunk)
+                if limit is not None and position >= limit:
+                    await anyio.aclose_forcefully(stream)
+                    break
+                if talk.kind is not Kind.UPLOAD:
+                    await stream.send(chunk)
+            else:
+                if talk.kind is not Kind.ABANDONED:
+                    talk.check_complete(position)
+        except anyio.BrokenResourceError as error:
+            if talk.kind is not Kind.ABANDONED:
+                raise SoakError(f"{talk}: the stream broke after {position} bytes") from error
+        talk.served.set()
+
+    async def feed_watchdog(self) -> None:
+        """Have a thread end the process if the event loop, or the final closing, gets stuck."""
+        while True:
+            faulthandler.dump_traceback_later(2 * self.arguments.patience, exit=True)
+            await anyio.sleep(1)
+
+    async def report_until(self, deadline: float) -> None:
+        seconds = self.arguments.seconds
+        for report in range(1, REPORTS + 1):
+            await anyio.sleep_until(deadline - seconds * (1 - report / REPORTS))
+            self.samples.append(Usage.now())
+            print(
+                f"{anyio.current_time() - deadline + seconds:5.0f} s: "
+                f"{self.finished.total()} conversations, {self.checked >> 20} MiB checked; "
+                f"{self.samples[-1]}",
+                flush=True,
+            )
+
+    def check_flat(self) -> None:
+        """Compare the last quarter of the run with the second. The first is for warming up."""
+        quarter, streams = REPORTS // 4, self.arguments.streams
+        slack = {"memory": MEMORY_SLACK, "objects": 100 * streams, "descriptors": streams}
+        for name, allowed in slack.items():
+            values = [getattr(sample, name) for sample in self.samples]
+            early = max(values[quarter : 2 * quarter])
+            late = statistics.median(values[-quarter:])
+            if late > 1.1 * early + allowed:
+                raise SoakError(f"{name} grew from {early} to {late}")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600, help="how long to run")
+    parser.add_argument("--host", default="127.0.0.1", help="a local address; it picks the device")
+    parser.add_argument("--backend", choices=["asyncio", "trio"], default="asyncio")
+    parser.add_argument("--streams", type=int, default=200, help="conversations at a time")
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    parser.add_argument("--patience", type=float, default=180, help="seconds that count as a hang")
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print(*(f"--{name} {value}" for name, value in vars(arguments).items()), flush=True)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    soak = Soak(arguments)
+    before = Usage.now()
+    anyio.run(soak.run, backend=arguments.backend)
+    faulthandler.cancel_dump_traceback_later()
+    after = Usage.now()
+    print(f"before: {before}\nafter:  {after}")
+    for kind in Kind:
+        print(f"{soak.finished[kind]:8} {kind.value}")
+    soak.check_flat()
+    if after.descriptors > before.descriptors or after.pinned > before.pinned:
+        sys.exit("descriptors or pinned pages outlived the fabric")
+    print("no wrong byte, hang or leak")
+
+
+if __name__ == "__main__":
+    main()
