@@ -167,6 +167,9 @@ class Responder:
         end = offset + count
         result = (end, immediate, False) if written is None else (written, immediate, True)
         cost = count + MESSAGE_COST if last else count
+        # While acknowledgements cannot be sent, only this bounds what they will have to return.
+        if self.owed + cost > EARLY_LIMIT and self._extended:
+            raise Violation(Cause.NO_BUFFER)
         if self.receives:
             wr_id, segments, room = self.receives[0]
             if end > room or (data and not self._domain.scatter(segments, offset, data)):
