@@ -53,6 +53,11 @@ class Backend:
         elif event.listener is not None:
             self.release(event.link)
 
+    def after_fork(self) -> None:
+        self.routes.clear()
+        for pump in self._pumps.values():
+            pump.after_fork()
+
     def stop(self) -> None:
         for pump in self._pumps.values():
             pump.stop()

@@ -208,6 +208,7 @@ class Circuit:
 
     def unusable(self) -> Exception:
         """Return the error for a call that finds the circuit closed or ended."""
+        self.scope.check_process()
         if self.closed:
             return ClosedResourceError("the connection is closed")
         error = BrokenResourceError(

@@ -167,7 +167,7 @@ class Domain(AsyncResource):
         return unpin
 
     def _is_slow(self, length: int) -> bool:
-        return length > _THREAD_THRESHOLD and self._device.pins_memory
+        return length > _THREAD_THRESHOLD and self._device.pins_memory and not self._scope.inherited
 
     def _in_thread(self, function: Callable[[], None], then: Callable[[], None]) -> None:
         def finish() -> None:
@@ -180,6 +180,7 @@ class Domain(AsyncResource):
         self._threads += 1
 
     def _check_open(self) -> None:
+        self._scope.check_process()
         if self._closed:
             raise anyio.ClosedResourceError("the protection domain is closed")
 

@@ -119,6 +119,7 @@ class Lobby:
         return bool(self._requests)
 
     def check_open(self) -> None:
+        self._scope.check_process()
         if self.error is not None:
             raise self.error
         if self.closed:
@@ -174,7 +175,7 @@ class Lobby:
             backend.release(listener)
 
     def close(self) -> None:
-        if self.closed:
+        if self.closed or self._scope.inherited:
             return
         self.closed = True
         for drop in list(self._silent.values()):

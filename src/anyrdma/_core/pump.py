@@ -31,6 +31,7 @@ import anyio
 from anyio import ClosedResourceError, notify_closing, wait_readable
 from anyio.lowlevel import checkpoint
 
+from .._model.forking import blank, refuse_inherited
 from .._model.provider import Channel, LinkEvent, QueuePair
 
 #: After spins that found nothing, at most this many waits go without one.
@@ -73,6 +74,7 @@ class Reaper(Protocol):
     queue: QueuePair
     #: Neither armed nor on the poll list. Whoever posts to it must ``watch`` or ``wait``.
     dormant: bool
+    ended: bool
 
     @property
     def expected(self) -> Sized:
@@ -131,6 +133,18 @@ class Pump:
     def stop(self) -> None:
         self._stopped = True
         notify_closing(self._gate)
+
+    def after_fork(self) -> None:
+        """Leave the channel and its queue pairs to the parent."""
+        self._stopped = True
+        self._fetch = tuple
+        self.wait = self.checkpoint = refuse_inherited  # type: ignore[assignment, method-assign]
+        self._poll_list.clear()
+        for reaper in self._reapers.values():
+            reaper.ended = True
+        if not self._gate.closed:
+            # The event loop's epoll set is shared too, and must not lose the parent's entries.
+            blank([self._gate.fileno(), self._descriptor])
 
     def close(self) -> None:
         self._gate.close()

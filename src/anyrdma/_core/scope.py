@@ -11,6 +11,8 @@ from typing import Protocol
 import anyio
 from anyio.abc import TaskGroup
 
+from .._model.descriptors import explaining_shortage
+from .._model.forking import refuse_inherited, tell_of_forks
 from .backend import Backend, load_provider
 from .timers import Timers
 
@@ -40,6 +42,8 @@ class Scope:
         self.provider = provider
         self.timers = Timers()
         self.closed = False
+        #: Whether this is a forked child's copy.
+        self.inherited = False
         #: Whether the log has been told why ``auto`` took ``soft``.
         self.explained_soft = False
         self._tasks = tasks
@@ -47,15 +51,28 @@ class Scope:
         self._backends: dict[str, Backend] = {}
         self._resources: dict[Resource, Stage] = {}
         tasks.start_soon(self.timers.run, name="anyrdma timers")
+        tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        self.inherited = True
+        self._resources.clear()
+        for backend in self._backends.values():
+            backend.after_fork()
+
+    def check_process(self) -> None:
+        if self.inherited:
+            refuse_inherited()
 
     def check_open(self) -> None:
+        self.check_process()
         if self.closed:
             raise anyio.ClosedResourceError("the fabric is closed")
 
     def backend(self, name: str) -> Backend:
         self.check_open()
         if name not in self._backends:
-            self._backends[name] = Backend(load_provider(name), self._tasks, self._spin)
+            with explaining_shortage(f"cannot open the {name} provider"):
+                self._backends[name] = Backend(load_provider(name), self._tasks, self._spin)
         return self._backends[name]
 
     def own(self, resource: Resource, stage: Stage) -> None:
@@ -125,7 +142,7 @@ async def open_scope(provider: str, spin: float) -> AsyncIterator[Scope]:
         failure = group.exceptions[0] if failure is None else failure
     finally:
         # Only now has the event loop let go of the descriptors.
-        if scope is not None:
+        if scope is not None and not scope.inherited:
             for backend in scope._backends.values():
                 backend.close()
 

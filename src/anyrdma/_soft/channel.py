@@ -6,14 +6,18 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Final
 
+from .._model.descriptors import shortage_remedy
 from .._model.errors import RdmaError
+from .._model.forking import blank, tell_of_forks
 from .._model.provider import LinkEvent, QueuePair
 
 _SOCKETS_PER_FETCH: Final = 64
 
 
 def system_error(call: str, error: OSError) -> RdmaError:
-    return RdmaError(error.errno, f"{call}: {error.strerror or error}")
+    message = f"{call}: {error.strerror or error}"
+    remedy = shortage_remedy(error.errno)
+    return RdmaError(error.errno, f"{message}; {remedy}" if remedy else message)
 
 
 class SoftChannel:
@@ -32,6 +36,11 @@ class SoftChannel:
         self._ready: dict[QueuePair, None] = {}
         #: Whether news will be fetched without ringing the bell again.
         self._noticed = False
+        tell_of_forks(self)
+
+    def after_fork(self) -> None:
+        # The child's copies would keep ports bound, and hide the parent's closing from its peers.
+        blank(self._handlers)
 
     def fileno(self) -> int:
         return self._epoll.fileno()

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import ipaddress
+import logging
 import os
 import socket
 from select import EPOLLET, EPOLLIN
@@ -13,6 +14,8 @@ from .._model.provider import LinkChange, LinkEvent
 from .channel import system_error
 from .device import SoftDevice
 from .link import SoftLink, address_of, socket_address
+
+logger = logging.getLogger("anyrdma")
 
 _ACCEPTS_PER_TURN: Final = 16
 _EXHAUSTED: Final = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
@@ -45,7 +48,7 @@ class SoftListener:
                 break
             except OSError as error:
                 # Any other error belongs to a connection that died in the backlog.
-                if error.errno in _EXHAUSTED and not self._shed():
+                if error.errno in _EXHAUSTED and not self._shed(error):
                     # Try again at the next arrival, rather than spin.
                     self._watch(EPOLLIN | EPOLLET)
                     return
@@ -63,7 +66,7 @@ class SoftListener:
             with contextlib.suppress(OSError):
                 self._spare = os.eventfd(0, os.EFD_CLOEXEC)
 
-    def _shed(self) -> bool:
+    def _shed(self, shortage: OSError) -> bool:
         """Use the spare descriptor to hang up on a client that there is no room for."""
         if self._spare is None:
             return False
@@ -75,6 +78,8 @@ class SoftListener:
             return False
         finally:
             self._reserve()
+        reason = system_error("accept", shortage).strerror
+        logger.warning("%s turned a peer away: %s", self.local_address, reason)
         return True
 
     def close(self) -> None:

@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from .._model.descriptors import explaining_shortage
+from .._model.errors import RdmaError
 from .routes import interface_for
 
 SYSFS = Path("/sys/class")
@@ -72,14 +74,21 @@ def _with_lower_interfaces(interface: str) -> Iterator[str]:
 
 def _list(folder: Path) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        with explaining_shortage(f"cannot list {folder}"):
+            return sorted(os.listdir(folder))
+    except RdmaError:
+        # Taking this for a host without devices would make "auto" choose soft.
+        raise
     except OSError:
         return []
 
 
 def _read(file: Path) -> str:
     try:
-        return os.fsdecode(file.read_bytes()).strip()
+        with explaining_shortage(f"cannot read {file}"):
+            return os.fsdecode(file.read_bytes()).strip()
+    except RdmaError:
+        raise
     except OSError:
         # An unused GID's file exists, and reading it fails.
         return ""

@@ -5,6 +5,7 @@ import os
 import resource
 from pathlib import Path
 
+from ..._model.descriptors import shortage_remedy
 from ..._model.errors import RdmaError, UnsupportedError
 from .. import discovery
 
@@ -14,7 +15,6 @@ _REMEDIES = {
     errno.EADDRINUSE: "choose another port, or stop the program that has this one",
     errno.EADDRNOTAVAIL: "use an address of an RDMA device's interface (see `rdma link`)",
     errno.ENODEV: "use an address on an RDMA device's network (see `rdma link`)",
-    errno.EMFILE: "raise the limit on open files (ulimit -n)",
     errno.EIO: "the device may have been removed; see the kernel log",
     errno.ENETUNREACH: "check the address and the routing table",
     errno.EHOSTUNREACH: "check that the peer is up, and on an RDMA device's network",
@@ -22,7 +22,7 @@ _REMEDIES = {
 
 
 def failed(call: str, code: int, remedy: str | None = None) -> RdmaError:
-    remedy = remedy or _REMEDIES.get(code)
+    remedy = shortage_remedy(code) or remedy or _REMEDIES.get(code)
     message = f"{call}: {os.strerror(code)}" + (f"; {remedy}" if remedy else "")
     lacking = code in (errno.EOPNOTSUPP, errno.ENOSYS, errno.ENODEV)
     return (UnsupportedError if lacking else RdmaError)(code, message)

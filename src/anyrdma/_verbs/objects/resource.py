@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,17 @@ _lock = threading.Lock()
 # There are no finalizers: they would run in forked children and at arbitrary moments. An object
 # that is never closed stays here, and so does any memory that the device could still write.
 _live: set[Resource] = set()
+
+
+def _disown_in_child() -> None:
+    """Make closing do nothing in a forked child, where it would destroy the parent's objects."""
+    global _lock
+    _lock = threading.Lock()  # A thread that the child lacks may have held it.
+    for resource in _live:
+        resource._closed = True
+
+
+os.register_at_fork(after_in_child=_disown_in_child)
 
 
 class Resource:
