@@ -44,6 +44,7 @@ class VerbsLink:
         self._queue_pair: VerbsQueuePair | None = None
         self._reads = 0
         self._owes_answer = request is not None
+        self._awaits_ready = False
         self._ended = False
         self._located = False
         self._port = 0
@@ -99,7 +100,7 @@ class VerbsLink:
             min(self._reads, request.responder_resources),
             min(self._reads, request.initiator_depth),
         )
-        self._needs_disconnect = True
+        self._awaits_ready = self._needs_disconnect = True
         self._queue_pair.shorten_rnr_delay()
 
     def reject(self, private_data: bytes) -> None:
@@ -167,6 +168,17 @@ class VerbsLink:
         self._ended = True
         return LinkEvent(LinkChange.ENDED, self, error=error)
 
+    def infer_established(self, event: CmEvent) -> LinkEvent | None:
+        """Make up for an ESTABLISHED that ``event`` has overtaken, and that will never come.
+
+        On InfiniBand and RoCE only a peer that was connected can disconnect. It may have sent
+        messages, and been told that they arrived.
+        """
+        overtaken = event.type is CmEventType.DISCONNECTED and self._awaits_ready
+        if overtaken and not (self._ended or self.device.context.is_iwarp):
+            return LinkEvent(LinkChange.ESTABLISHED, self)
+        return None
+
     def handle(self, event: CmEvent) -> LinkEvent | None:
         """Act on an event of this link's id, and return what the core should hear of it."""
         if self._ended:
@@ -185,6 +197,7 @@ class VerbsLink:
         if event.type is not CmEventType.ESTABLISHED:
             return None
         if self._request is not None:
+            self._awaits_ready = False
             return LinkEvent(LinkChange.ESTABLISHED, self)
         with self._lock:
             self._awaits_reply = False

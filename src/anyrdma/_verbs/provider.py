@@ -210,6 +210,8 @@ class VerbsProvider:
             if event.listener is not None:
                 news.append(self._admit(event, self._owners[event.listener]))
             elif (owner := self._owners.get(event.id)) is not None:
+                if isinstance(owner, VerbsLink):
+                    news.append(owner.infer_established(event))
                 news.append(owner.handle(event))
         return list(filter(None, news))
 
