@@ -13,7 +13,7 @@ PUBLIC = """
     WriteWorkRequest connect listen open_fabric
     CompareSwapWorkRequest DeviceInfo DeviceLimits Endpoint FetchAddWorkRequest GidEntry GidType
     LinkLayer PortInfo PortState PreparedConnection ProviderChoice Transport choose_provider devices
-    exchange_endpoints
+    exchange_endpoints ConnectionStatistics StreamStatistics
 """
 
 

@@ -35,6 +35,7 @@ from ._model.requests import (
     WorkRequest,
     WriteWorkRequest,
 )
+from ._model.statistics import ConnectionStatistics, StreamStatistics
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
 from ._verbs.inventory import devices
@@ -47,6 +48,7 @@ __all__ = [
     "CompareSwapWorkRequest",
     "Connection",
     "ConnectionRejectedError",
+    "ConnectionStatistics",
     "DeviceInfo",
     "DeviceLimits",
     "Domain",
@@ -76,6 +78,7 @@ __all__ = [
     "RemoteMemoryRegion",
     "ScatterElement",
     "SendWorkRequest",
+    "StreamStatistics",
     "Transport",
     "UnsupportedError",
     "WorkCompletion",

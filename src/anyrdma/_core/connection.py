@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
 import anyio
@@ -25,6 +26,7 @@ from .._model.requests import (
     WriteWorkRequest,
     check_remote,
 )
+from .._model.statistics import ConnectionStatistics
 from .attributes import RdmaAttribute, local_attributes
 from .circuit import Circuit
 from .domain import Domain
@@ -298,6 +300,16 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             )
         return await self._inbox.receive()
 
+    def statistics(self) -> ConnectionStatistics:
+        """Return a snapshot of the connection's queues."""
+        return ConnectionStatistics(
+            sends_posted=self._sends.posted,
+            receives_posted=self._receives.posted,
+            waiting_for_room=len(self._sends.backlog) + len(self._receives.backlog),
+            messages_buffered=0 if self._inbox is None else len(self._inbox.arrived),
+            registered_bytes=sum(region._length for region in self._circuit.domain._regions),
+        )
+
     async def wait_closed(self) -> None:
         """Wait until the connection has ended, at either side and for any reason."""
         await checkpoint()
@@ -319,6 +331,18 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             await (circuit.domain.aclose() if circuit.owns_domain else checkpoint())
         finally:
             self._abort()
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
+        if isinstance(exc_val, KeyboardInterrupt):
+            self._abort()
+        else:
+            await self.aclose()
 
     def _abort(self) -> None:
         circuit = self._circuit

@@ -20,7 +20,7 @@ class Inbox:
     def __init__(self, circuit: Circuit) -> None:
         self.signal = Signal()
         self._circuit = circuit
-        self._arrived: deque[Completion] = deque()
+        self.arrived: deque[Completion] = deque()
         options = circuit.options
         self._slots = ReceiveSlots(
             circuit, options.receive_buffers, options.max_message_size, self._on_message
@@ -28,21 +28,21 @@ class Inbox:
         circuit.on_end.append(self.signal.notify)
 
     def _on_message(self, completion: Completion) -> None:
-        self._arrived.append(completion)
+        self.arrived.append(completion)
         self.signal.notify()
 
     async def receive(self) -> Message:
         circuit = self._circuit
-        if self._arrived or circuit.ended or circuit.closed:
+        if self.arrived or circuit.ended or circuit.closed:
             await checkpoint()
-        while not (self._arrived or circuit.ended or circuit.closed):
+        while not (self.arrived or circuit.ended or circuit.closed):
             await circuit.pump.wait(self.signal, circuit)
         if circuit.closed:
             raise circuit.unusable()
-        if not self._arrived:
+        if not self.arrived:
             raise EndOfStream if circuit.cause is None else circuit.unusable()
 
-        wr_id, _, length, immediate, is_write = self._arrived.popleft()
+        wr_id, _, length, immediate, is_write = self.arrived.popleft()
         data = b"" if is_write else self._slots.view(wr_id, length).tobytes()
         self._slots.post(wr_id)
         circuit.pump.watch(circuit)

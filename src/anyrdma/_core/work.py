@@ -103,7 +103,7 @@ class WorkQueue:
     def __init__(self, circuit: Circuit, depth: int, *, receives: bool) -> None:
         self.circuit = circuit
         self.receives = receives
-        self.free = depth
+        self.free = self._depth = depth
         #: All unfinished work. Through it, each buffer is held until the device is done.
         self.unfinished: dict[PendingWork, None] = {}
         #: Work with steps still to post. It takes turns, a step at a time.
@@ -112,6 +112,10 @@ class WorkQueue:
         circuit.on_end.append(self._fail_all)
         if not receives:
             circuit.scope.own(self, Stage.WORK)
+
+    @property
+    def posted(self) -> int:
+        return 0 if self.circuit.ended else self._depth - self.free
 
     def start(self, batch: Batch) -> PendingWork:
         work = self._enter(batch)
@@ -241,7 +245,7 @@ class WorkQueue:
     async def aclose(self) -> None:
         """Let what is unfinished finish, and end the circuit if that outlasts its timeout."""
         circuit = self.circuit
-        if not self.unfinished:
+        if circuit.ended or not self.unfinished:
             return
         with anyio.move_on_after(circuit.options.close_timeout):
             for work in list(self.unfinished):

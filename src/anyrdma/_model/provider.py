@@ -245,7 +245,10 @@ class Link(Protocol):
         """Turn a request down. ``close`` may follow at once."""
 
     def keep_alive(self, interval: float) -> bool:
-        """Have the transport probe an established link while it is idle; say whether it can."""
+        """Have the transport look out for a lost peer; say whether it can.
+
+        Called when the link is established, and again after each ``interval``.
+        """
 
     def close(self) -> None:
         """Disconnect, and destroy the queue pair with its unpolled completions.

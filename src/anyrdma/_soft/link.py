@@ -1,7 +1,6 @@
 """One TCP connection, from the first SYN through the MPA handshake to its end."""
 
 import errno
-import math
 import os
 import socket
 from select import EPOLLIN, EPOLLOUT
@@ -10,15 +9,12 @@ from typing import Any, Final, Self
 from .._model.addresses import Address
 from .._model.errors import RdmaError
 from .._model.provider import LinkChange, LinkEvent, Listener, ProtectionDomain, QueueShape
-from . import handshake
+from . import handshake, keepalive
 from .channel import system_error
 from .device import LIMITS, SoftDevice
 from .handshake import Frame, FrameReader, Terms
 from .memory import SoftDomain
 from .queue_pair import SoftQueuePair
-
-_KEEPALIVE_PROBES: Final = 2
-_MAX_KEEPALIVE: Final = 32767
 
 
 def socket_address(address: Address) -> Any:
@@ -51,6 +47,7 @@ class SoftLink:
         #: The peer's request, until it is answered.
         self._request: Frame | None = None
         self._ended = False
+        self._kept_alive = False
 
     @classmethod
     def arrive(cls, device: SoftDevice, sock: socket.socket, peer: Any, listener: Listener) -> Self:
@@ -207,13 +204,13 @@ class SoftLink:
             self._channel.report_completions(queue_pair)
 
     def keep_alive(self, interval: float) -> bool:
-        if self._socket:
-            seconds = max(1, math.ceil(min(interval, _MAX_KEEPALIVE)))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)
-            # No TCP_USER_TIMEOUT: it would also drop a live peer that is too busy to read.
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _KEEPALIVE_PROBES)
+        if self._socket is None:
+            return True
+        if not self._kept_alive:
+            self._kept_alive = True
+            keepalive.enable(self._socket, interval)
+        elif keepalive.is_unanswered(self._socket, interval):
+            self._fail(RdmaError(errno.ETIMEDOUT, "the peer's host has stopped answering"))
         return True
 
     def on_completion(self) -> None:

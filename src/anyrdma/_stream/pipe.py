@@ -87,13 +87,21 @@ class Pipe:
         return most if most < self._largest else self._largest
 
     def send(self, payload: bytes | memoryview) -> None:
-        self._outbox.send(self.protocol.data_header(len(payload)), payload)
+        try:
+            self._outbox.send(self.protocol.data_header(len(payload)), payload)
+        except BaseException as error:
+            self.circuit.interrupt(error)
+            raise
 
     def flush(self) -> None:
         """Send the control messages that are due."""
         protocol, outbox = self.protocol, self._outbox
-        while protocol.wants_control() and outbox.has_room and not self.circuit.ended:
-            outbox.send(protocol.control_message())
+        try:
+            while protocol.wants_control() and outbox.has_room and not self.circuit.ended:
+                outbox.send(protocol.control_message())
+        except BaseException as error:
+            self.circuit.interrupt(error)
+            raise
 
     def _on_room(self) -> None:
         self.flush()
@@ -131,14 +139,17 @@ class Pipe:
 
     def _keep_alive(self) -> None:
         circuit = self.circuit
-        interval = circuit.options.keepalive
-        if interval is not None and not circuit.ended and not circuit.link.keep_alive(interval):
+        if (interval := circuit.options.keepalive) is not None and not circuit.ended:
             circuit.scope.timers.call_later(interval, self._probe)
+            circuit.link.keep_alive(interval)
 
     def _probe(self) -> None:
-        assert self.circuit.options.keepalive is not None
-        self.circuit.scope.timers.call_later(self.circuit.options.keepalive, self._probe)
-        self._outbox.probe()
+        circuit = self.circuit
+        interval = circuit.options.keepalive
+        assert interval is not None
+        circuit.scope.timers.call_later(interval, self._probe)
+        if not circuit.link.keep_alive(interval):
+            self._outbox.probe()
 
     def _on_end(self) -> None:
         self.circuit.scope.timers.cancel(self._probe)

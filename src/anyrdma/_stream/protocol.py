@@ -86,6 +86,8 @@ class StreamProtocol:
         self._appetite = PROMISED_WINDOW
         #: The bytes that have arrived and have not been read.
         self.buffered = 0
+        self.total_sent = 0
+        self.total_read = 0
         #: Whether this end may send: iWARP wants the connecting side to speak first.
         self.greeted = connecting
         self.eof_sent = False
@@ -109,6 +111,7 @@ class StreamProtocol:
     def data_header(self, length: int) -> bytes:
         """Account for a DATA message, and return its header."""
         self.window -= length
+        self.total_sent += length
         return self._header(DATA)
 
     def wants_control(self) -> bool:
@@ -236,4 +239,5 @@ class StreamProtocol:
                 data = b"".join(parts)
         self.buffered -= len(data)
         self._owed_window += len(data)
+        self.total_read += len(data)
         return data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from operator import index
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, final
 
 import anyio
@@ -14,6 +15,7 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 from .._core.attributes import RdmaAttribute
 from .._core.scope import Stage
 from .._model.regions import flat_view
+from .._model.statistics import StreamStatistics
 from .pipe import Pipe
 
 if TYPE_CHECKING:
@@ -132,6 +134,29 @@ class RdmaStream(ByteStream):
                 await pipe.connection.aclose()
         finally:
             self._abort()
+
+    def statistics(self) -> StreamStatistics:
+        """Return a snapshot of the stream's counters."""
+        protocol = self._protocol
+        return StreamStatistics(
+            bytes_sent=protocol.total_sent,
+            bytes_received=protocol.total_read,
+            bytes_buffered=protocol.buffered,
+            send_window=protocol.window,
+            send_slots=protocol.slots,
+        )
+
+    async def __aexit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
+        if isinstance(exc_val, KeyboardInterrupt):
+            self._abort()
+        else:
+            await self.aclose()
 
     def _shut(self) -> None:
         self._closed = True

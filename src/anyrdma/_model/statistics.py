@@ -1,0 +1,35 @@
+"""Snapshots for debugging and monitoring."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamStatistics:
+    """What :meth:`RdmaStream.statistics` returns."""
+
+    #: Posted, in total.
+    bytes_sent: int
+    #: Returned by ``receive``, in total.
+    bytes_received: int
+    #: Arrived, and waiting for ``receive``.
+    bytes_buffered: int
+    #: The bytes that may still be sent. Zero means that the peer's program is not reading.
+    send_window: int
+    #: The messages that may still be sent. Below two, the network or the peer's event loop is slow.
+    send_slots: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ConnectionStatistics:
+    """What :meth:`Connection.statistics` returns."""
+
+    #: SENDs, WRITEs, READs and atomics that the device has.
+    sends_posted: int
+    #: The program's own receives that the device has.
+    receives_posted: int
+    #: Calls of ``execute`` and ``post`` that wait for room in a queue.
+    waiting_for_room: int
+    #: Messages that wait for ``receive``.
+    messages_buffered: int
+    #: In the connection's domain, anyrdma's own buffers included.
+    registered_bytes: int
