@@ -38,6 +38,12 @@ def test_bad_addresses(typed):
         ADDRESS(typed)
 
 
+@pytest.mark.parametrize("typed", ["::1%eth0]:7", "fe80::1%eth0:7", "[fe80::1%eth0 ]:7"])
+def test_a_slip_is_not_taken_for_part_of_an_interface_name(typed):
+    with pytest.raises(click.BadParameter):
+        ADDRESS(typed)
+
+
 @pytest.mark.parametrize(
     ("typed", "size"),
     [

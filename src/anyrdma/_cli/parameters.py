@@ -18,6 +18,7 @@ _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt])i?)?b?")
 _BRACKETED = re.compile(r"\[([^\[\]]+)\](?::(.*))?")
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?")
+_NOT_IN_A_NAME = re.compile(r"[\[\]:\s]")
 _PORT = re.compile(r"[0-9]{1,5}")
 _TIME = re.compile(r"(.*?) *(ms|s|)")
 
@@ -70,7 +71,8 @@ def _is_host(text: str) -> bool:
     except ValueError:
         # The resolver would take a slip such as 127.0.1 for some other address.
         return bool(_HOST_NAME.fullmatch(text)) and not text.replace(".", "").isdigit()
-    return True
+    # ipaddress takes anything for an interface's name, such as a stray bracket and a port.
+    return not _NOT_IN_A_NAME.search(text.partition("%")[2])
 
 
 class SizeType(_ParamType):
