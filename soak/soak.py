@@ -238,6 +238,12 @@ class Soak:
                 raise SoakError(f"{name} grew from {early} to {late}")
 
 
+async def connect_once(host: str) -> None:
+    async with anyrdma.open_fabric() as fabric:
+        listener = await fabric.listen(host, 0)
+        await fabric.connect(host, listener.extra(SocketAttribute.local_port))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600, help="how long to run")
@@ -255,6 +261,8 @@ def main() -> None:
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     soak = Soak(arguments)
+    # librdmacm keeps each device open from its first use until the process ends.
+    anyio.run(connect_once, arguments.host, backend=arguments.backend)
     before = Usage.now()
     anyio.run(soak.run, backend=arguments.backend)
     faulthandler.cancel_dump_traceback_later()
