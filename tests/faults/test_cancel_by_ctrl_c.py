@@ -1,0 +1,113 @@
+"""Ctrl-C ends a program, whatever it is waiting for, with a plain KeyboardInterrupt."""
+
+import signal
+import subprocess
+import sys
+from operator import methodcaller
+
+import anyio
+import pytest
+
+from anyrdma.testing import connection_pair, stream_pair
+
+pytestmark = pytest.mark.host
+
+PROGRAM = """
+import signal, sys
+import anyio
+from anyio.abc import SocketAttribute
+import anyrdma
+
+provider, host, backend, activity = sys.argv[1:]
+# A program that waited for any of these would outlast the test.
+options = anyrdma.Options(close_timeout=3600, connect_timeout=3600, handshake_timeout=3600)
+
+
+async def announce():
+    await anyio.wait_all_tasks_blocked()
+    print("ready", flush=True)
+
+
+async def act(fabric):
+    if activity == "connecting":
+        unanswered = await fabric.create_acceptor(host, 0, options)
+        await fabric.connect(host, unanswered.extra(SocketAttribute.local_port), options)
+    listener = await fabric.listen(host, 0, options)
+    near = await fabric.connect(host, listener.extra(SocketAttribute.local_port), options)
+    async with near, await listener.accept() as far:
+        if activity == "receiving":
+            await near.receive()
+        elif activity == "sending":
+            await near.send(bytes(2 * options.stream_window))
+        else:
+            print("ready", flush=True)
+            for _ in range(10_000_000):
+                await near.send(b"x")
+                await far.receive()
+
+
+async def main():
+    async with anyrdma.open_fabric(provider) as fabric:
+        if activity != "busy":
+            fabric._scope._tasks.start_soon(announce)
+        await act(fabric)
+
+
+# A test run that was started in the background passes SIGINT on as ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+anyio.run(main, backend=backend)
+"""
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("activity", ["connecting", "receiving", "sending", "busy"])
+def test_ctrl_c_ends_the_program(target, backend, activity):
+    command = [sys.executable, "-c", PROGRAM, target.provider, target.host, backend, activity]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as program:
+        try:
+            assert program.stdout.readline() == "ready\n", program.stderr.read()
+            program.send_signal(signal.SIGINT)
+            _, errors = program.communicate(timeout=30)
+        finally:
+            program.kill()
+    # Python dies of the signal only if the exception is not wrapped in a group.
+    assert program.returncode == -signal.SIGINT, errors
+
+
+@pytest.mark.anyio
+async def test_an_interrupted_block_aborts_its_stream(target):
+    async with stream_pair(target.provider, host=target.host) as (near, far):
+        with pytest.raises(KeyboardInterrupt):
+            async with near:
+                raise KeyboardInterrupt
+        with pytest.raises(anyio.BrokenResourceError):
+            await far.receive()
+
+
+@pytest.mark.anyio
+async def test_an_interrupted_block_does_not_wait_for_posted_work(target, monkeypatch):
+    async with connection_pair(target.provider, host=target.host) as (near, far):
+        with monkeypatch.context() as patch:
+            patch.setattr(near._sends, "aclose", lambda: pytest.fail("it closed gracefully"))
+            with pytest.raises(KeyboardInterrupt):
+                async with near:
+                    raise KeyboardInterrupt
+        await far.wait_closed()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("call", [methodcaller("send", b"half"), methodcaller("send_eof")])
+async def test_a_stream_is_broken_once_a_message_was_interrupted(target, monkeypatch, call):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    async with stream_pair(target.provider, host=target.host) as (near, far):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(near._pipe._outbox), "send", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                await call(near)
+        with pytest.raises(anyio.BrokenResourceError, match="KeyboardInterrupt"):
+            await near.receive()
+        with pytest.raises(anyio.BrokenResourceError):
+            await far.receive()

@@ -1,0 +1,363 @@
+"""Each operation is cancelled at each of its checkpoints, and nothing is lost or left."""
+
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+import pytest
+from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
+from anyio.abc import SocketAttribute
+from anyio.lowlevel import checkpoint
+from cancel_points import METHODS, Cut
+from leak_watch import PATIENCE, open_site, returns_to
+
+from anyrdma import (
+    Access,
+    Options,
+    ReceiveWorkRequest,
+    WorkError,
+    WriteWorkRequest,
+    open_fabric,
+)
+
+pytestmark = [pytest.mark.anyio, pytest.mark.host]
+
+MOST_POINTS = 200
+#: Enough to be pinned in a thread.
+LARGE = (1 << 20) + 4096
+INBOX = Options(receive_buffers=2, max_message_size=64)
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+@asynccontextmanager
+async def meanwhile(function, *args):
+    """Make a call once the body has had the time to block, and wait for both."""
+
+    async def later():
+        for _ in range(6):
+            await checkpoint()
+        await function(*args)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(later)
+        yield tasks
+
+
+async def close_if_made(resource):
+    if resource is not None:
+        await anyio.aclose_forcefully(resource)
+
+
+async def drain(stream):
+    """Return all that arrives, and whether the stream then ended cleanly."""
+    data = bytearray()
+    try:
+        async for chunk in stream:
+            data += chunk
+    except BrokenResourceError:
+        return data, False
+    return data, True
+
+
+@scenario
+async def listen(site, cut):
+    await close_if_made(await cut(site.fabric.listen, site.host, 0))
+
+
+@scenario
+async def create_acceptor(site, cut):
+    await close_if_made(await cut(site.fabric.create_acceptor, site.host, 0))
+
+
+@scenario
+async def open_domain(site, cut):
+    await close_if_made(await cut(site.fabric.open_domain, None, site.host))
+
+
+@scenario
+async def prepare_connect(site, cut):
+    await close_if_made(await cut(site.fabric.prepare_connect, site.host, site.port))
+
+
+@scenario
+async def prepare_handshake(site, cut):
+    if site.target.is_iwarp:
+        pytest.skip("iWARP connects only through RDMA CM")
+    await close_if_made(await cut(site.fabric.prepare_handshake, None, site.host))
+
+
+@scenario
+async def stream_connect(site, cut):
+    if stream := await cut(site.fabric.connect, site.host, site.port):
+        await close_if_made(await site.listener.accept())
+        await close_if_made(stream)
+
+
+@scenario
+async def stream_accept(site, cut):
+    made = []
+
+    async def connect():
+        made.append(await site.fabric.connect(site.host, site.port))
+        await made[0].send(b"first")
+
+    async with meanwhile(connect):
+        stream = await cut(site.listener.accept) or await site.listener.accept()
+    assert await stream.receive() == b"first"
+    await close_if_made(stream)
+    await close_if_made(made[0])
+
+
+@scenario
+async def stream_receive(site, cut):
+    async with site.streams() as (near, far), meanwhile(far.send, b"kept"):
+        assert (await cut(near.receive) or await near.receive()) == b"kept"
+
+
+@scenario
+async def stream_send(site, cut):
+    # The far end's window is smaller than this, so the sender has to wait for it.
+    data = bytes(range(251)) * 300
+
+    async def read():
+        received, clean = await drain(near)
+        assert clean
+        assert received == (data[: len(received)] if cut.cancelled else data)
+
+    async with site.streams(Options(stream_window=65536)) as (near, far), meanwhile(read):
+        await cut(far.send, data)
+        await far.send_eof()
+
+
+@scenario
+async def stream_send_eof(site, cut):
+    async with site.streams() as (near, far):
+        await cut(near.send_eof)
+        await near.send_eof()
+        with pytest.raises(EndOfStream):
+            await far.receive()
+
+
+@scenario
+async def stream_close(site, cut):
+    async with site.streams() as (near, far):
+        await near.send(b"tail")
+        await cut(near.aclose)
+        with pytest.raises(ClosedResourceError):
+            await near.send(b"more")
+        received, clean = await drain(far)
+        assert clean or cut.cancelled
+        assert received == b"tail" or not clean
+
+
+@scenario
+async def serve(site, cut):
+    async def answer(stream):
+        await stream.send(b"served")
+        await listener.aclose()
+
+    async def visit():
+        with suppress(OSError):
+            async with await site.fabric.connect(site.host, port) as stream:
+                received, clean = await drain(stream)
+                assert (received, clean) == (b"served", True) or cut.reached
+
+    listener = await site.fabric.listen(site.host, 0)
+    port = listener.extra(SocketAttribute.local_port)
+    async with meanwhile(visit) as tasks, listener:
+        await cut(listener.serve, answer)
+        if cut.cancelled:
+            tasks.cancel_scope.cancel()
+
+
+@scenario
+async def connect(site, cut):
+    async def accept():
+        with suppress(BrokenResourceError):
+            async with await acceptor.next_incoming() as incoming:
+                await (await incoming.accept()).wait_closed()
+
+    async with site.outgoing() as (outgoing, acceptor), meanwhile(accept) as tasks:
+        await cut(outgoing.connect)
+        if cut.cancelled:
+            with pytest.raises(ClosedResourceError):
+                await outgoing.connection.register(bytearray(1))
+        tasks.cancel_scope.cancel()
+
+
+@scenario
+async def next_incoming(site, cut):
+    async with site.outgoing() as (outgoing, acceptor):
+        async with meanwhile(outgoing.connect, b"me"):
+            incoming = await cut(acceptor.next_incoming) or await acceptor.next_incoming()
+            assert incoming.private_data.startswith(b"me")
+            await incoming.accept()
+        await incoming.aclose()
+
+
+@scenario
+async def accept(site, cut):
+    async def connect():
+        with suppress(OSError):
+            await (await outgoing.connect()).wait_closed()
+
+    async with site.outgoing() as (outgoing, acceptor), meanwhile(connect):
+        await close_if_made(await cut((await acceptor.next_incoming()).accept))
+
+
+@scenario
+async def register(site, cut):
+    def is_free():
+        with suppress(BufferError):
+            memory.append(0)
+            return True
+        return False
+
+    memory = bytearray(LARGE)
+    async with await site.fabric.open_domain(address=site.host) as domain:
+        await close_if_made(await cut(domain.register, memory))
+        await returns_to(True, is_free)
+
+
+@scenario
+async def region_close(site, cut):
+    async with await site.fabric.open_domain(address=site.host) as domain:
+        before = site.resources()
+        region = await domain.register(bytearray(LARGE))
+        await cut(region.aclose)
+        assert not domain._regions
+        await returns_to(before, site.resources)
+
+
+@scenario
+async def domain_close(site, cut):
+    domain = await site.fabric.open_domain(address=site.host)
+    for _ in range(2):
+        await domain.register(bytearray(LARGE))
+    await cut(domain.aclose)
+
+
+@scenario
+async def execute(site, cut):
+    async with site.connections(Options(send_depth=1)) as (near, far):
+        source = await near.register(b"abc")
+        sink = await far.register(bytearray(3), Access.REMOTE_WRITE)
+        writes = [
+            WriteWorkRequest(source.gather(at, 1), sink.remote.sub_region(at, 1)) for at in range(3)
+        ]
+        await cut(near.execute, writes)
+        # This refuses while the device may still use the region.
+        await source.aclose()
+        if cut.method != "task-repeatedly":
+            await near.write(b"a", sink.remote)
+
+
+@scenario
+async def execute_a_receive(site, cut):
+    async def send():
+        with suppress(BrokenResourceError, WorkError):
+            await far.send(b"data")
+
+    async with site.connections() as (near, far):
+        inbox = await near.register(bytearray(4))
+        async with meanwhile(send):
+            await cut(near.execute, ReceiveWorkRequest(inbox.scatter()))
+            assert cut.cancelled or inbox.buffer == b"data"
+            await inbox.aclose()
+            if cut.cancelled:
+                # With no receive posted, the SEND would wait for ever.
+                await near.aclose()
+
+
+@scenario
+async def wait(site, cut):
+    async with site.connections() as (near, far):
+        inbox = await near.register(bytearray(4))
+        pending = await near.post(ReceiveWorkRequest(inbox.scatter()))
+        async with meanwhile(far.send, b"kept"):
+            await cut(pending.wait)
+            await pending.wait()
+        assert inbox.buffer == b"kept"
+
+
+@scenario
+async def receive(site, cut):
+    async with site.connections(INBOX) as (near, far), meanwhile(far.send, b"kept"):
+        assert (await cut(near.receive) or await near.receive()).data == b"kept"
+
+
+@scenario
+async def read_into(site, cut):
+    async with site.connections() as (near, far):
+        # Too large for the bounce buffer, so it is registered for the length of the call.
+        memory = bytearray(70_000)
+        source = await far.register(bytearray(b"x" * len(memory)), Access.REMOTE_READ)
+        await cut(near.read_into, memory, source.remote)
+        assert cut.cancelled or memory == source.buffer
+        assert not near.domain._regions
+
+
+@scenario
+async def connection_close(site, cut):
+    async with site.connections() as (near, far):
+        source = await near.register(bytearray(8))
+        sink = await far.register(bytearray(8), Access.REMOTE_WRITE)
+        pending = await near.post(WriteWorkRequest(source.gather(), sink.remote))
+        await cut(near.aclose)
+        assert pending.done
+        await far.wait_closed()
+
+
+@scenario
+async def whole_fabric(site, cut):
+    async def live():
+        async with open_fabric(site.target.provider, 0) as fabric:
+            listener = await fabric.listen(site.host, 0)
+            stream = await fabric.connect(site.host, listener.extra(SocketAttribute.local_port))
+            await stream.send(b"left open")
+
+    await cut(live)
+
+
+@pytest.fixture(params=METHODS)
+def method(request, target, anyio_backend_name):
+    if request.param != "scope" and anyio_backend_name != "asyncio":
+        pytest.skip("trio has no Task.cancel()")
+    if target.slow and anyio_backend_name == "asyncio" and request.param != "task-repeatedly":
+        pytest.skip("an emulated CPU has time for one method per event loop")
+    return request.param
+
+
+@pytest.mark.parametrize("operation", SCENARIOS)
+async def test_cancelling_at_each_checkpoint(target, operation, method):
+    async with open_site(target) as site:
+        before = site.resources()
+        for point in range(MOST_POINTS):
+            cut = Cut(method, point)
+            try:
+                with anyio.fail_after(2 * PATIENCE):
+                    await operation(site, cut)
+                await returns_to(before, site.resources)
+            except Exception as error:
+                error.add_note(f"cancelled at point {point}")
+                raise
+            if not cut.reached:
+                break
+        assert not cut.reached, "the sweep did not get to the end of the operation"
+        assert point or operation is region_close, "the operation has no checkpoint"
+
+
+@pytest.mark.parametrize("operation", [stream_receive, stream_send, receive, wait])
+async def test_cancelling_a_task_that_spins(target, operation, method):
+    async with open_site(target, spin=1) as site:
+        before = site.resources()
+        for point in range(4):
+            cut = Cut(method, point)
+            with anyio.fail_after(2 * PATIENCE):
+                await operation(site, cut)
+            assert cut.reached
+            await returns_to(before, site.resources)
