@@ -15,8 +15,10 @@ from .resource import Resource
 if TYPE_CHECKING:
     from .cm_channel import CmChannel
 
-# The most that three bits hold. For RNR retries it means for ever.
-_RETRIES = 7
+# Three bits hold 7, which for RNR means for ever. rxe reads it so for lost packets too, and would
+# never notice a peer that has gone.
+_RETRIES = 6
+_RNR_RETRIES = 7
 # IBV_EVENT_COMM_EST.
 _COMM_EST = 4
 
@@ -132,7 +134,7 @@ class CmId(Resource):
             parameters.private_data_len = len(data)
         parameters.responder_resources = unsigned("responder_resources", responder, 8)
         parameters.initiator_depth = unsigned("initiator_depth", initiator, 8)
-        parameters.retry_count = parameters.rnr_retry_count = _RETRIES
+        parameters.retry_count, parameters.rnr_retry_count = _RETRIES, _RNR_RETRIES
         self._call(name, parameters, about=self.remote_address)
 
     def _call(self, name: str, *arguments: object, about: Address | None = None) -> None:
