@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from .._model.addresses import Address
@@ -82,6 +82,8 @@ class VerbsProvider:
     def resolve(self, address: Address) -> VerbsLink:
         cm_id = self._new_id()
         try:
+            if "%" not in address.host and any(each.is_iwarp for each in Context.all()):
+                _bind_to_free_tcp_port(cm_id, address.family)
             cm_id.resolve_address(address, RESOLVE_TIMEOUT)
         except BaseException:
             cm_id.close()
@@ -225,6 +227,18 @@ class VerbsProvider:
             return None
         self._owners[request.id] = link
         return LinkEvent(LinkChange.REQUESTED, link, listener, request.private_data)
+
+
+def _bind_to_free_tcp_port(cm_id: CmId, family: socket.AddressFamily) -> None:
+    """Spare an iWARP connection a source port that TCP is using.
+
+    The connection manager draws from a port space of its own, but siw then binds that TCP port.
+    """
+    wildcard = "::" if family == socket.AF_INET6 else "0.0.0.0"
+    # If either step fails, the connection manager's own draw is all that there is.
+    with suppress(OSError), socket.socket(family) as probe:
+        probe.bind((wildcard, 0))
+        cm_id.bind((wildcard, probe.getsockname()[1]))
 
 
 if TYPE_CHECKING:
