@@ -11,7 +11,15 @@ from pathlib import Path
 import anyio
 import pytest
 
-from anyrdma import Access, Options, RdmaError, RemoteMemoryRegion, WriteWorkRequest, open_fabric
+from anyrdma import (
+    Access,
+    Options,
+    RdmaError,
+    RemoteMemoryRegion,
+    SendWorkRequest,
+    WriteWorkRequest,
+    open_fabric,
+)
 from anyrdma._verbs.objects.async_events import AsyncEventChannel, AsyncEventType
 from anyrdma._verbs.objects.context import Context
 from anyrdma.testing import connection_pair
@@ -98,7 +106,7 @@ async def test_eio_ends_the_link_and_stays_out_of_the_pump(call, monkeypatch):
     def unplugged():
         raise RdmaError(errno.EIO, f"{call}: {os.strerror(errno.EIO)}")
 
-    async with connection_pair("verbs", host=RXE, options=OPTIONS, spin=0) as (_, b):
+    async with connection_pair("verbs", host=RXE, options=OPTIONS, spin=0) as (a, b):
         device, queue = b._circuit.device, b._circuit.queue
         owner, name = {
             "get_events": (device._channel, "get_events"),
@@ -108,7 +116,11 @@ async def test_eio_ends_the_link_and_stays_out_of_the_pump(call, monkeypatch):
         monkeypatch.setattr(owner, name, unplugged)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(b.wait_closed)
-            queue.halt()
+            if call == "arm":
+                # Only a queue that is still in use after a completion is armed again.
+                await a.post(SendWorkRequest(()))
+            else:
+                queue.halt()
         expected = "Input/output error" if call == "poll" else "rxe1 was removed"
         assert expected in b._circuit.reason
         if call != "poll":
