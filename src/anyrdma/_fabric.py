@@ -63,6 +63,7 @@ class Fabric:
         :raises ConnectionRefusedError: if nothing listens there
         """
         settings = check_settings(self._scope, options, domain)
+        self._scope.warn_of_leaks()
         return await _first_that_works(
             await resolve(host, port),
             lambda address: connect_stream(self._scope, address, settings, domain),

@@ -1,6 +1,8 @@
 """Children keep their parents alive, whatever the order of closing."""
 
 import itertools
+import subprocess
+import sys
 
 import pytest
 
@@ -39,3 +41,20 @@ def test_a_failed_child_lets_go_and_a_closed_parent_takes_no_more():
     assert destroyed == [parent]
     with pytest.raises(RdmaError, match="closed"):
         Node(destroyed, parent)
+
+
+def test_what_is_still_open_at_exit_is_reported():
+    program = """
+from anyrdma._verbs.objects.resource import Resource
+
+class Forgotten(Resource):
+    def __init__(self):
+        with self._creating():
+            self._destroy = lambda: None
+
+Forgotten()
+Forgotten().close()
+"""
+    command = [sys.executable, "-W", "always", "-c", program]
+    errors = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert errors.count("ResourceWarning: unclosed Forgotten") == 1

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import enum
 import logging
+import time
+import warnings
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
@@ -17,6 +20,9 @@ from .backend import Backend, load_provider
 from .timers import Timers
 
 logger = logging.getLogger("anyrdma")
+
+#: For this many seconds, what is dropped may only be waiting for its fabric's block to end.
+_GRACE = 10.0
 
 
 class Resource(Protocol):
@@ -50,6 +56,7 @@ class Scope:
         self._spin = spin
         self._backends: dict[str, Backend] = {}
         self._resources: dict[Resource, Stage] = {}
+        self._dropped: deque[tuple[float, Resource]] = deque()
         tasks.start_soon(self.timers.run, name="anyrdma timers")
         tell_of_forks(self)
 
@@ -77,6 +84,19 @@ class Scope:
 
     def own(self, resource: Resource, stage: Stage) -> None:
         self._resources[resource] = stage
+
+    def warn_of_leaks(self) -> None:
+        while self._dropped and time.monotonic() - self._dropped[0][0] >= _GRACE:
+            if (leaked := self._dropped.popleft()[1]) in self._resources:
+                message = f"unclosed {leaked}: it is held until its fabric closes"
+                warnings.warn(message, ResourceWarning, stacklevel=3)
+
+    def note_dropped(self, resource: Resource) -> None:
+        """Record that the program can no longer close ``resource``. A finalizer may call this.
+
+        Leaving that to the scope is no mistake, unless the scope lives on and makes more.
+        """
+        self._dropped.append((time.monotonic(), resource))
 
     def disown(self, resource: Resource) -> None:
         self._resources.pop(resource, None)

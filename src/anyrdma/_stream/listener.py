@@ -59,6 +59,7 @@ class RdmaListener(Listener[RdmaStream]):
 
     async def accept(self) -> RdmaStream:
         """Return the next stream, which the caller closes. Cancelling loses none."""
+        self._scope.warn_of_leaks()
         await checkpoint()
         self._lobby.check_open()
         while not self._ready:

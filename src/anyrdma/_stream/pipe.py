@@ -1,8 +1,11 @@
-"""Runs the stream protocol on a circuit. Everything here happens without waiting."""
+"""Runs the stream protocol on a circuit. Only closing ever waits."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+
+import anyio
+from anyio.lowlevel import checkpoint_if_cancelled
 
 from .._core.backend import Backend
 from .._core.circuit import Circuit
@@ -52,6 +55,8 @@ class Pipe:
         self.readable = Signal()
         self.writable = Signal()
         self.started = False
+        #: Whether the local side has begun to close.
+        self.closed = False
         self._on_hello: Callable[[], None] | None = None
         self._arrivals: list[Completion] = []
         circuit.after_dispatch = self._take_arrivals
@@ -102,6 +107,36 @@ class Pipe:
         except BaseException as error:
             self.circuit.interrupt(error)
             raise
+
+    async def aclose(self) -> None:
+        protocol, circuit = self.protocol, self.circuit
+        try:
+            self._shut()
+            with anyio.move_on_after(circuit.options.close_timeout):
+                # A close that is cancelled from the start must not look graceful to the peer.
+                await checkpoint_if_cancelled()
+                protocol.close()
+                protocol.discard_input()
+                self.flush()
+                while not (protocol.finished or circuit.ended):
+                    await circuit.pump.wait(self.writable, circuit)
+                await self.connection.aclose()
+        finally:
+            self._abort()
+
+    def _abort(self) -> None:
+        self._shut()
+        self.connection._abort()
+        self.protocol.discard_input()
+        self.circuit.scope.disown(self)
+
+    def _shut(self) -> None:
+        self.closed = True
+        self.readable.notify()
+        self.writable.notify()
+
+    def __str__(self) -> str:
+        return f"stream {self.circuit}"
 
     def _on_room(self) -> None:
         self.flush()

@@ -7,7 +7,6 @@ from operator import index
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, final
 
-import anyio
 from anyio import BrokenResourceError, ClosedResourceError, EndOfStream, ResourceGuard
 from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -34,26 +33,25 @@ class RdmaStream(ByteStream):
         self._pipe = pipe
         self._protocol = pipe.protocol
         self._circuit = pipe.circuit
-        self._closed = False
         self._receive_guard = ResourceGuard("reading from")
         self._send_guard = ResourceGuard("writing to")
-        pipe.circuit.scope.own(self, Stage.STREAMS)
+        pipe.circuit.scope.own(pipe, Stage.STREAMS)
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         """Return from 1 to ``max_bytes`` bytes. Cancelling loses nothing."""
         if index(max_bytes) < 1:
             raise ValueError("max_bytes must be a positive integer")
-        protocol, circuit = self._protocol, self._circuit
+        pipe, protocol, circuit = self._pipe, self._protocol, self._circuit
         with self._receive_guard:
-            if protocol.buffered or protocol.eof_received or circuit.ended or self._closed:
+            if protocol.buffered or protocol.eof_received or circuit.ended or pipe.closed:
                 await circuit.pump.checkpoint()
-            while not (protocol.buffered or protocol.eof_received or circuit.ended or self._closed):
-                await circuit.pump.wait(self._pipe.readable, circuit)
-            if self._closed or circuit.closed:
+            while not (protocol.buffered or protocol.eof_received or circuit.ended or pipe.closed):
+                await circuit.pump.wait(pipe.readable, circuit)
+            if pipe.closed or circuit.closed:
                 raise ClosedResourceError("the stream is closed")
             if protocol.buffered:
                 data = protocol.read(max_bytes)
-                self._pipe.flush()
+                pipe.flush()
                 return data
             raise EndOfStream if protocol.eof_received else circuit.unusable()
 
@@ -97,14 +95,14 @@ class RdmaStream(ByteStream):
         """Tell the peer that no more will be sent. The other direction stays open."""
         with self._send_guard:
             await checkpoint()
-            if self._closed or not (self._protocol.eof_sent or self._protocol.peer_closed):
+            if self._pipe.closed or not (self._protocol.eof_sent or self._protocol.peer_closed):
                 self._check_writable()
             self._protocol.send_eof()
             self._pipe.flush()
 
     def _check_writable(self) -> None:
         protocol, circuit = self._protocol, self._circuit
-        if self._closed or circuit.closed:
+        if self._pipe.closed or circuit.closed:
             raise ClosedResourceError("the stream is closed")
         if protocol.eof_sent:
             raise ClosedResourceError("send_eof() has been called")
@@ -120,20 +118,7 @@ class RdmaStream(ByteStream):
 
         If that expires or is cancelled, the stream is aborted. Either way it ends up closed.
         """
-        pipe, protocol, circuit = self._pipe, self._protocol, self._circuit
-        try:
-            self._shut()
-            with anyio.move_on_after(circuit.options.close_timeout):
-                # A close that is cancelled from the start must not look graceful to the peer.
-                await checkpoint_if_cancelled()
-                protocol.close()
-                protocol.discard_input()
-                pipe.flush()
-                while not (protocol.finished or circuit.ended):
-                    await circuit.pump.wait(pipe.writable, circuit)
-                await pipe.connection.aclose()
-        finally:
-            self._abort()
+        await self._pipe.aclose()
 
     def statistics(self) -> StreamStatistics:
         """Return a snapshot of the stream's counters."""
@@ -158,16 +143,12 @@ class RdmaStream(ByteStream):
         else:
             await self.aclose()
 
-    def _shut(self) -> None:
-        self._closed = True
-        self._pipe.readable.notify()
-        self._pipe.writable.notify()
-
     def _abort(self) -> None:
-        self._shut()
-        self._pipe.connection._abort()
-        self._protocol.discard_input()
-        self._circuit.scope.disown(self)
+        self._pipe._abort()
+
+    def __del__(self) -> None:
+        if not self._pipe.closed:
+            self._circuit.scope.note_dropped(self._pipe)
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
 import os
 import threading
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn, Self
@@ -26,7 +28,14 @@ def _disown_in_child() -> None:
         resource._closed = True
 
 
+def _warn_of_unclosed() -> None:
+    for resource in _live.copy():
+        if not resource._closed:
+            warnings.warn(f"unclosed {type(resource).__name__}", ResourceWarning, stacklevel=1)
+
+
 os.register_at_fork(after_in_child=_disown_in_child)
+atexit.register(_warn_of_unclosed)
 
 
 class Resource:

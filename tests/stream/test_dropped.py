@@ -1,0 +1,35 @@
+"""A stream that is dropped unclosed is reported, unless its fabric soon closes it."""
+
+import pytest
+from anyio.abc import SocketAttribute
+
+from anyrdma import open_fabric
+from anyrdma._core import scope
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_a_fabric_that_goes_on_warns_once_of_each_dropped_stream(target, monkeypatch):
+    monkeypatch.setattr(scope, "_GRACE", 0)
+    async with open_fabric(target.provider) as fabric:
+        listener = await fabric.listen(target.host, 0)
+        port = listener.extra(SocketAttribute.local_port)
+        await fabric.connect(target.host, port)
+        with pytest.warns(ResourceWarning, match=f"unclosed stream with .*:{port}") as caught:
+            accepted = await listener.accept()
+        assert [warning.filename for warning in caught] == [__file__]
+        await accepted.aclose()
+        del accepted
+        await (await fabric.connect(target.host, port)).aclose()
+
+
+async def test_streams_can_be_left_for_the_fabric_to_close(target):
+    async with open_fabric(target.provider) as outer:
+        listener = await outer.listen(target.host, 0)
+        port = listener.extra(SocketAttribute.local_port)
+        async with open_fabric(target.provider) as fabric:
+            for _ in range(2):
+                await (await fabric.connect(target.host, port)).send(b"tail")
+        for _ in range(2):
+            async with await listener.accept() as stream:
+                assert [chunk async for chunk in stream] == [b"tail"]
