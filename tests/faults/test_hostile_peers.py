@@ -158,11 +158,14 @@ def cases(**named):
     ),
 )
 async def test_a_bad_opening_is_turned_away_and_the_log_says_why(opening, reason, caplog):
-    caplog.set_level(logging.INFO, "anyrdma")
     async with serving() as server, await anyio.connect_tcp(HOST, server.port) as peer:
+        port = peer.extra(SocketAttribute.local_port)
         await peer.send(opening)
         await until_hung_up(peer)
-    assert reason in caplog.text
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert f"turned {HOST}:{port} away" in record.message
+    assert reason in record.message
 
 
 async def test_a_truncated_opening_is_dropped_when_the_peer_stops(caplog):
@@ -177,6 +180,7 @@ async def test_a_truncated_opening_is_dropped_when_the_peer_stops(caplog):
                 await peer.send_eof()
                 assert await until_hung_up(peer) == b""
     assert caplog.text.count("hung up during the handshake") == len(lengths)
+    assert {record.levelno for record in caplog.records} == {logging.INFO}
 
 
 async def test_silent_clients_hold_up_nobody():
@@ -193,12 +197,12 @@ async def test_silent_clients_hold_up_nobody():
 
 
 async def test_a_silent_client_is_dropped_in_time(caplog):
-    caplog.set_level(logging.INFO, "anyrdma")
     async with serving() as server:
         hasty = await server.fabric.listen(HOST, 0, Options(handshake_timeout=0.05))
         async with await anyio.connect_tcp(HOST, hasty.extra(SocketAttribute.local_port)) as peer:
+            port = peer.extra(SocketAttribute.local_port)
             assert await until_hung_up(peer) == b""
-    assert "said nothing" in caplog.text
+    assert f"turned {HOST}:{port} away: it connected and said nothing" in caplog.text
 
 
 @pytest.mark.parametrize(

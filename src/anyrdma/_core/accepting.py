@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from logging import INFO, WARNING
 from typing import TYPE_CHECKING, Any, final
 
 import anyio
@@ -18,7 +19,7 @@ from .connection import Connection
 from .domain import Domain
 from .lobby import Lobby, Request
 from .pump import Signal
-from .scope import Scope, Stage, logger
+from .scope import Scope, Stage
 
 if TYPE_CHECKING:
     from .._model.regions import Buffer
@@ -139,18 +140,18 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
                 await self._signal.wait()
                 lobby.check_open()
             request = lobby.take()
-            if domain is None or request.link.device is domain._device:
-                break
+            link = request.link
             # A wildcard acceptor hears every device, and the peer chooses which it comes through.
-            logger.warning(
-                "%s turned %s away: it came through %s, and the domain is on %s",
-                lobby.address,
-                request.link.remote_address,
-                request.link.device.name,
-                domain._device.name,
-            )
-            request.reject()
-        circuit = Circuit(self._scope, request.backend, request.link, options, domain)
+            if domain is not None and link.device is not domain._device:
+                devices = f"{link.device.name}, and the domain is on {domain._device.name}"
+                lobby.log_refusal(WARNING, link, f"it came through {devices}")
+                request.reject()
+                continue
+            try:
+                circuit = Circuit(self._scope, request.backend, link, options, domain)
+                break
+            except ConnectionResetError as error:
+                lobby.log_refusal(INFO, link, error)
         circuit.peer_private_data = request.private_data
         return IncomingConnection(request, Connection(circuit))
 

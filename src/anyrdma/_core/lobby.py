@@ -5,7 +5,8 @@ from __future__ import annotations
 import errno
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import NamedTuple
+from logging import INFO, WARNING
+from typing import NamedTuple, cast
 
 from anyio import ClosedResourceError
 from anyio.lowlevel import checkpoint
@@ -131,18 +132,24 @@ class Lobby:
         preferred = (r for r in requests if r.link.remote_address.host not in postponed_hosts)
         return self._requests.pop(next(preferred, next(iter(requests))).link)
 
+    def log_refusal(self, level: int, link: Link, reason: object) -> None:
+        peer = link.remote_address
+        self._scope.peer_log.log(level, "%s turned %s away: %s", self.address, peer, reason)
+
     def _on_event(self, backend: Backend, event: LinkEvent) -> None:
-        link = event.link
-        if link in self._listeners:
+        if event.link in self._listeners:
             self.error = event.error or OSError("the listener's device has gone")
             self.close()
             return
 
+        link = cast(Link, event.link)
         if (expire := self._silent.pop(link, None)) is not None:
             self._scope.timers.cancel(expire)
         if event.change is LinkChange.ENDED:
             if event.error is not None:
-                logger.info("a peer of %s failed to connect: %s", self.address, event.error)
+                # Health checks connect and hang up all day, and that is no cause for a warning.
+                level = WARNING if event.error.errno == errno.EPROTO else INFO
+                self.log_refusal(level, link, event.error)
             self._requests.pop(link, None)
             backend.release(link)
             return
@@ -155,17 +162,17 @@ class Lobby:
             self._scope.timers.call_later(self._options.handshake_timeout, expire)
             return
 
-        request = Request(backend, link, event.private_data)  # type: ignore[arg-type]
+        request = Request(backend, link, event.private_data)
         if len(self._requests) >= _CAPACITY:
-            logger.warning("%s turned a peer away: %d are waiting", self.address, _CAPACITY)
+            self.log_refusal(WARNING, link, f"{_CAPACITY} are waiting")
             request.reject()
         else:
             self._requests[link] = request
             self._on_change()
 
-    def _drop_silent(self, backend: Backend, link: Link | Listener) -> None:
+    def _drop_silent(self, backend: Backend, link: Link) -> None:
         if not self.closed:
-            logger.info("%s dropped a peer that connected and said nothing", self.address)
+            self.log_refusal(WARNING, link, "it connected and said nothing")
         self._scope.timers.cancel(self._silent.pop(link))
         backend.release(link)
 

@@ -16,6 +16,7 @@ from anyio.abc import TaskGroup
 
 from .._model.descriptors import explaining_shortage
 from .._model.forking import refuse_inherited, tell_of_forks
+from .._model.peer_log import PeerLog
 from .backend import Backend, load_provider
 from .timers import Timers
 
@@ -47,6 +48,7 @@ class Scope:
     def __init__(self, tasks: TaskGroup, provider: str, spin: float) -> None:
         self.provider = provider
         self.timers = Timers()
+        self.peer_log = PeerLog()
         self.closed = False
         #: Whether this is a forked child's copy.
         self.inherited = False

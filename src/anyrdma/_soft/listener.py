@@ -10,12 +10,11 @@ from select import EPOLLET, EPOLLIN
 from typing import Final
 
 from .._model.addresses import Address
+from .._model.peer_log import PeerLog
 from .._model.provider import LinkChange, LinkEvent
 from .channel import system_error
 from .device import SoftDevice
 from .link import SoftLink, address_of, socket_address
-
-logger = logging.getLogger("anyrdma")
 
 _ACCEPTS_PER_TURN: Final = 16
 _EXHAUSTED: Final = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})
@@ -31,6 +30,7 @@ class SoftListener:
         self.local_address = address_of(self._socket.getsockname())
         self._spare: int | None = None
         self._mask = 0
+        self._peer_log = PeerLog()
         self._reserve()
         self._watch(EPOLLIN)
 
@@ -79,7 +79,7 @@ class SoftListener:
         finally:
             self._reserve()
         reason = system_error("accept", shortage).strerror
-        logger.warning("%s turned a peer away: %s", self.local_address, reason)
+        self._peer_log.log(logging.WARNING, "%s turned a peer away: %s", self.local_address, reason)
         return True
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
+from logging import ERROR, INFO, WARNING
 from typing import Any, final
 
 import anyio
@@ -17,7 +18,7 @@ from .._core.backend import Backend
 from .._core.domain import Domain
 from .._core.lobby import Lobby, Request
 from .._core.pump import Signal
-from .._core.scope import Scope, Stage, logger
+from .._core.scope import Scope, Stage
 from .._model.addresses import Address
 from .._model.options import Options
 from .pipe import Pipe
@@ -135,16 +136,16 @@ class RdmaListener(Listener[RdmaStream]):
         return self._options.handshake_timeout * (_CROWDED_SHARE if self._lobby.has_requests else 1)
 
     def _begin_handshake(self, request: Request) -> None:
-        peer = request.link.remote_address
         try:
             greeting = Greeting.from_bytes(request.private_data, is_reply=False)
             pipe = Pipe(self._scope, request.backend, request.link, self._options, self._domain)
         except ProtocolError as error:
-            logger.warning("%s turned %s away: %s", self._lobby.address, peer, error)
+            self._lobby.log_refusal(WARNING, request.link, error)
             request.reject()
             return
         except (OSError, ValueError, ClosedResourceError) as error:
-            logger.error("%s could not take %s: %s", self._lobby.address, peer, error)
+            peer_left = isinstance(error, ConnectionResetError)
+            self._lobby.log_refusal(INFO if peer_left else ERROR, request.link, error)
             return
 
         circuit = pipe.circuit
@@ -168,9 +169,7 @@ class RdmaListener(Listener[RdmaStream]):
             self._ready.append(pipe)
             self._signal.notify()
         elif not circuit.closed:
-            logger.info(
-                "%s dropped %s: %s", self._lobby.address, circuit.remote_address, circuit.reason
-            )
+            self._lobby.log_refusal(INFO, circuit.link, circuit.reason)
             pipe.connection._abort()
             self._admit()
 
@@ -184,13 +183,14 @@ class RdmaListener(Listener[RdmaStream]):
 
 
 async def _handle(handler: Handler, stream: RdmaStream) -> None:
+    log = stream._circuit.scope.peer_log.log
     try:
         try:
             await handler(stream)
         except* EndOfStream:
-            logger.info("the handler of %r reached the end of a stream", stream)
+            log(INFO, "the handler of %r reached the end of a stream", stream)
         await stream.aclose()
     except* BrokenResourceError as broken:
-        logger.info("the handler of %r lost its peer: %s", stream, broken.exceptions[0])
+        log(INFO, "the handler of %r lost its peer: %s", stream, broken.exceptions[0])
     finally:
         stream._abort()

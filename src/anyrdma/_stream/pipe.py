@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from logging import WARNING
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -12,7 +13,7 @@ from .._core.circuit import Circuit
 from .._core.connection import Connection
 from .._core.domain import Domain
 from .._core.pump import Signal
-from .._core.scope import Scope, logger
+from .._core.scope import Scope
 from .._core.slots import ReceiveSlots
 from .._model.options import Options
 from .._model.provider import Completion, Link
@@ -155,7 +156,8 @@ class Pipe:
             protocol = self.protocol
             protocol.receive(*messages)
         except ProtocolError as error:
-            logger.warning("aborted the stream with %s: %s", self.circuit.remote_address, error)
+            peer = self.circuit.remote_address
+            self.circuit.scope.peer_log.log(WARNING, "aborted the stream with %s: %s", peer, error)
             self.circuit.end(error)
             return
         for completion in arrivals:
