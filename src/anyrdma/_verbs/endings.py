@@ -7,7 +7,7 @@ from .._model.addresses import Address
 from .._model.errors import ConnectionRejectedError, RdmaError
 from .objects.abi import CmEventType
 from .objects.cm_channel import CmEvent
-from .objects.failures import failed
+from .objects.failures import failed_at
 
 #: The events after which an id is of no more use.
 ENDINGS = frozenset(
@@ -40,6 +40,10 @@ def silent(call: str, peer: Address) -> TimeoutError:
     )
 
 
+def gave_up(call: str, peer: Address) -> ConnectionResetError:
+    return ConnectionResetError(errno.ECONNRESET, f"{call}: {peer} gave up connecting")
+
+
 def removed(address: Address) -> RdmaError:
     return RdmaError(errno.ENODEV, f"the RDMA device for {address} was removed")
 
@@ -53,7 +57,7 @@ def explain(event: CmEvent, peer: Address, *, passive: bool) -> OSError | None:
         case CmEventType.DEVICE_REMOVAL:
             return removed(peer)
         case CmEventType.REJECTED if passive:
-            return ConnectionResetError(errno.ECONNRESET, f"rdma_accept: {peer} gave up connecting")
+            return gave_up("rdma_accept", peer)
         case CmEventType.REJECTED:
             return _rejection(event, peer)
         case CmEventType.ADDR_ERROR:
@@ -62,7 +66,7 @@ def explain(event: CmEvent, peer: Address, *, passive: bool) -> OSError | None:
             call = "rdma_resolve_route"
         case _:
             call = "rdma_accept" if passive else "rdma_connect"
-    return silent(call, peer) if code == errno.ETIMEDOUT else failed(f"{call} for {peer}", code)
+    return silent(call, peer) if code == errno.ETIMEDOUT else failed_at(call, peer, code)
 
 
 def _rejection(event: CmEvent, peer: Address) -> OSError:

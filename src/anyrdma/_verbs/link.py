@@ -64,7 +64,17 @@ class VerbsLink:
     ) -> VerbsQueuePair:
         if not isinstance(domain, ProtectionDomain):
             raise ValueError(f"the domain was not made on {self.device.name}; open one there")
-        self._queue_pair = self.device.create_queue_pair(self._id, self._port, domain, shape)
+        try:
+            self._queue_pair = self.device.create_queue_pair(self._id, self._port, domain, shape)
+        except RdmaError as error:
+            if self._request is None or error.errno != errno.EINVAL:
+                raise
+            # The kernel also says EINVAL of a request that has been withdrawn. Without the id,
+            # only a shape that the device refuses can fail, and then that is the error.
+            probe = self.device.create_queue_pair(None, self._port, domain, shape)
+            probe.detach()
+            probe.close()
+            raise endings.gave_up("rdma_create_qp", self.remote_address) from None
         self._reads = min(shape.reads, self.device.limits.reads)
         return self._queue_pair
 

@@ -8,7 +8,7 @@ from ..._model.addresses import Address
 from ..._model.regions import unsigned
 from . import abi, sockaddr
 from .context import Context
-from .failures import failed
+from .failures import failed, failed_at
 from .library import load
 from .resource import Resource
 
@@ -141,7 +141,7 @@ class CmId(Resource):
         self._check_open()
         ffi, _, cm = load()
         if getattr(cm, name)(self._pointer, *arguments):
-            raise failed(name if about is None else f"{name} for {about}", ffi.errno)
+            raise failed(name, ffi.errno) if about is None else failed_at(name, about, ffi.errno)
 
 
 def _check_private_data(data: bytes) -> None:

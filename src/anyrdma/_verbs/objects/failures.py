@@ -3,8 +3,10 @@
 import errno
 import os
 import resource
+from collections.abc import Iterable
 from pathlib import Path
 
+from ..._model.addresses import Address
 from ..._model.descriptors import shortage_remedy
 from ..._model.errors import RdmaError, UnsupportedError
 from .. import discovery
@@ -26,6 +28,20 @@ def failed(call: str, code: int, remedy: str | None = None) -> RdmaError:
     message = f"{call}: {os.strerror(code)}" + (f"; {remedy}" if remedy else "")
     lacking = code in (errno.EOPNOTSUPP, errno.ENOSYS, errno.ENODEV)
     return (UnsupportedError if lacking else RdmaError)(code, message)
+
+
+def failed_at(call: str, address: Address, code: int) -> RdmaError:
+    """Explain the failure of a call that concerns an address."""
+    call = f"{call} for {address}"
+    # librdmacm takes a device that it may not open for one that is not there.
+    shut_out = code == errno.ENODEV and _forbidden(DEVICE_NODES.glob("uverbs*"))
+    if shut_out and (name := discovery.device_for(address.host)):
+        return no_device(call, code, name)
+    return failed(call, code)
+
+
+def _forbidden(nodes: Iterable[Path]) -> list[Path]:
+    return [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]
 
 
 def pinning_failed(call: str, code: int, remedy: str | None = None) -> RdmaError:
@@ -56,7 +72,7 @@ def no_device(call: str, code: int, name: str | None = None) -> RdmaError:
         return failed(call, code)
     names = discovery.device_names()
     nodes = [DEVICE_NODES / "rdma_cm", *DEVICE_NODES.glob("uverbs*")]
-    forbidden = [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]
+    forbidden = _forbidden(nodes)
     if not names:
         code = errno.ENODEV
         reason = (

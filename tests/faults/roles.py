@@ -1,0 +1,129 @@
+"""What the other process does. Each role reports to the test through ``say``."""
+
+import logging
+import os
+import resource
+import signal
+from pathlib import Path
+
+import anyio
+from anyio.abc import SocketAttribute
+
+import anyrdma
+from anyrdma import Options, open_fabric
+from anyrdma._stream.protocol import Greeting
+from anyrdma._verbs import provider as _  # noqa: F401 (see warm_up)
+from anyrdma._verbs.objects.library import declarations
+from anyrdma.testing import stream_pair
+
+NOBODY = 65534
+KIB = 1024
+
+
+def warm_up():
+    """Load everything once, while it can be read. Devices stay shut: a fork cannot share them."""
+
+    async def talk():
+        async with stream_pair("soft"):
+            pass
+
+    declarations()
+    anyio.run(talk)
+
+
+def freeze(say):
+    say("there")
+    signal.pause()
+
+
+async def say_no_hello(say, provider, host, port):
+    async with open_fabric(provider) as fabric:
+        outgoing = await fabric.prepare_connect(host, port, Options(receive_buffers=2))
+        await outgoing.connect(Greeting(8, 4 * KIB, 64 * KIB).to_bytes())
+        freeze(say)
+
+
+async def give_no_answer(say, provider, host):
+    async with open_fabric(provider) as fabric:
+        acceptor = await fabric.create_acceptor(host, 0)
+        say(acceptor.extra(SocketAttribute.local_port))
+        await acceptor.next_incoming()
+        freeze(say)
+
+
+async def idle(say, provider, host, port):
+    async with anyrdma.connect(host, port, provider=provider) as stream:
+        await stream.receive()
+        freeze(say)
+
+
+async def send_for_ever(say, provider, host, port):
+    async with anyrdma.connect(host, port, provider=provider) as stream:
+        while True:
+            await stream.send(bytes(range(256)) * 256)
+
+
+async def begin_to_close(say, provider, host, port):
+    async with anyrdma.connect(host, port, provider=provider) as stream:
+        await stream.receive()
+        await stream.send(b"last words")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(stream.aclose)
+            await anyio.wait_all_tasks_blocked()
+            freeze(say)
+
+
+def become_nobody():
+    os.setgroups([])
+    os.setgid(NOBODY)
+    os.setuid(NOBODY)
+
+
+def limit_locked_memory(limit):
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (limit, resource.RLIM_INFINITY))
+
+
+async def failure_of(awaitable):
+    try:
+        await awaitable
+    except anyrdma.RdmaError as error:
+        return [type(error).__name__, error.errno, str(error)]
+    return None
+
+
+async def listen_as_nobody(say, provider, host):
+    become_nobody()
+    async with open_fabric(provider) as fabric:
+        say(await failure_of(fabric.listen(host, 0)))
+
+
+def holdings():
+    status = Path("/proc/self/status").read_text().splitlines()
+    pinned = [line for line in status if line.startswith(("VmPin", "VmLck"))]
+    return [len(os.listdir("/proc/self/fd")), *pinned]
+
+
+async def lack_locked_memory(say, provider, host, port):
+    """Fail to register, to connect and to accept; then raise the limit, and serve."""
+
+    class Operator(logging.Handler):
+        def emit(self, record):
+            say([record.levelname, record.getMessage(), holdings()])
+            limit_locked_memory(resource.RLIM_INFINITY)
+
+    limit_locked_memory(64 * KIB)
+    become_nobody()
+    logging.getLogger("anyrdma").addHandler(Operator())
+    async with open_fabric(provider) as fabric:
+        listener = await fabric.listen(host, 0)
+        domain = await fabric.open_domain(address=host)
+        # This opens the device that connections leave from.
+        await (await fabric.prepare_connect(host, port)).aclose()
+        say([listener.extra(SocketAttribute.local_port), holdings()])
+        for size in 128 * KIB, 2048 * KIB:
+            say(await failure_of(domain.register(bytearray(size))))
+        say(await failure_of(fabric.connect(host, port)))
+        await (await domain.register(bytearray(32 * KIB))).aclose()
+        stream = await listener.accept()
+        await stream.send(await stream.receive())
+        await anyio.sleep_forever()
