@@ -2,10 +2,50 @@
 
 import asyncio
 import types
+from contextlib import asynccontextmanager
 
 import anyio
+import pytest
+from anyio.lowlevel import checkpoint
 
 METHODS = ("scope", "task", "task-repeatedly")
+#: Each event loop, and its ways to cancel.
+LOOPS = {
+    "asyncio": ("asyncio", METHODS),
+    "uvloop": (("asyncio", {"use_uvloop": True}), METHODS),
+    "trio": ("trio", ["scope"]),
+}
+
+
+def in_every_way(operations, in_the_lab):
+    """Run a test for each operation, event loop and method.
+
+    The lab runs only what ``in_the_lab`` lists under a method, and on one event loop.
+    """
+    cases = []
+    for operation in operations:
+        for loop, (backend, methods) in LOOPS.items():
+            for method in methods:
+                lab_loop = "trio" if method == "scope" else "asyncio"
+                chosen = loop == lab_loop and operation in in_the_lab.get(method, ())
+                name = f"{operation.__name__}-{loop}-{method}"
+                marks = [] if chosen else [pytest.mark.host]
+                cases.append(pytest.param(operation, backend, method, id=name, marks=marks))
+    return pytest.mark.parametrize(("operation", "anyio_backend", "method"), cases)
+
+
+@asynccontextmanager
+async def meanwhile(function, *args):
+    """Make a call once the body has had the time to block, and wait for both."""
+
+    async def later():
+        for _ in range(6):
+            await checkpoint()
+        await function(*args)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(later)
+        yield tasks
 
 
 class Cut:

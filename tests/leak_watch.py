@@ -8,11 +8,10 @@ from pathlib import Path
 
 import anyio
 from anyio.abc import SocketAttribute
-from targets import IN_LAB
 
 from anyrdma import open_fabric
 
-PATIENCE = 15 if IN_LAB else 5
+PATIENCE = 15
 
 
 def process_resources():
@@ -20,23 +19,28 @@ def process_resources():
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
         "tasks": len(anyio.get_running_tasks()),
-        "pinned": [line for line in status if line.startswith(("VmPin", "VmLck"))],
+        **dict(line.split(":") for line in status if line.startswith(("VmPin", "VmLck"))),
     }
 
 
 def device_resources(target):
     if target.provider == "soft":
-        return []
+        return {}
     command = ["rdma", "-j", "resource", "show"]
-    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    devices = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return {f"{each['ifname']} {kind}": count for each in devices for kind, count in each.items()}
 
 
-async def returns_to(expected, measure):
+async def returns_to(expected, measure, patience=None):
     """Wait for a measurement: peers, threads and the kernel let go in their own time."""
-    with anyio.move_on_after(PATIENCE):
-        while measure() != expected:  # noqa: ASYNC110 (the kernel offers nothing to wait on)
+    with anyio.move_on_after(PATIENCE if patience is None else patience):
+        while (found := measure()) != expected:  # noqa: ASYNC110 (there is nothing to wait on)
             await anyio.sleep(0.001)
-    assert measure() == expected
+    assert found == expected, "\n".join(
+        f"{name}: {found.get(name)}, not {count}"
+        for name, count in expected.items()
+        if found.get(name) != count
+    )
 
 
 class Site:

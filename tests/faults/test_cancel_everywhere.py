@@ -1,17 +1,19 @@
 """Each operation is cancelled at each of its checkpoints, and nothing is lost or left."""
 
-from contextlib import asynccontextmanager, suppress
+from array import array
+from contextlib import suppress
+from functools import partial
 
 import anyio
 import pytest
 from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
 from anyio.abc import SocketAttribute
-from anyio.lowlevel import checkpoint
-from cancel_points import METHODS, Cut
+from cancel_points import Cut, in_every_way, meanwhile
 from leak_watch import PATIENCE, open_site, returns_to
 
 from anyrdma import (
     Access,
+    ConnectionRejectedError,
     Options,
     ReceiveWorkRequest,
     WorkError,
@@ -19,7 +21,7 @@ from anyrdma import (
     open_fabric,
 )
 
-pytestmark = [pytest.mark.anyio, pytest.mark.host]
+pytestmark = pytest.mark.anyio
 
 MOST_POINTS = 200
 #: Enough to be pinned in a thread.
@@ -31,20 +33,6 @@ SCENARIOS = []
 def scenario(function):
     SCENARIOS.append(function)
     return function
-
-
-@asynccontextmanager
-async def meanwhile(function, *args):
-    """Make a call once the body has had the time to block, and wait for both."""
-
-    async def later():
-        for _ in range(6):
-            await checkpoint()
-        await function(*args)
-
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(later)
-        yield tasks
 
 
 async def close_if_made(resource):
@@ -88,6 +76,21 @@ async def prepare_handshake(site, cut):
     if site.target.is_iwarp:
         pytest.skip("iWARP connects only through RDMA CM")
     await close_if_made(await cut(site.fabric.prepare_handshake, None, site.host))
+
+
+@scenario
+async def handshake(site, cut):
+    if site.target.is_iwarp:
+        pytest.skip("iWARP connects only through RDMA CM")
+    prepare = partial(site.fabric.prepare_handshake, options=INBOX)
+    async with (
+        await prepare(address=site.target.client_host) as near,
+        await prepare(address=site.host) as far,
+    ):
+        await cut(near.handshake, far.endpoint) or await near.handshake(far.endpoint)
+        await far.handshake(near.endpoint)
+        await near.connection.send(b"joined")
+        assert (await far.connection.receive()).data == b"joined"
 
 
 @scenario
@@ -210,6 +213,17 @@ async def accept(site, cut):
 
 
 @scenario
+async def reject(site, cut):
+    async def connect():
+        with pytest.raises(ConnectionRejectedError) as rejection:
+            await outgoing.connect()
+        assert rejection.value.private_data.startswith(b"no")
+
+    async with site.outgoing() as (outgoing, acceptor), meanwhile(connect):
+        await cut((await acceptor.next_incoming()).reject, b"no")
+
+
+@scenario
 async def register(site, cut):
     def is_free():
         with suppress(BufferError):
@@ -220,7 +234,7 @@ async def register(site, cut):
     memory = bytearray(LARGE)
     async with await site.fabric.open_domain(address=site.host) as domain:
         await close_if_made(await cut(domain.register, memory))
-        await returns_to(True, is_free)
+        await returns_to({"free": True}, lambda: {"free": is_free()})
 
 
 @scenario
@@ -254,6 +268,36 @@ async def execute(site, cut):
         await source.aclose()
         if cut.method != "task-repeatedly":
             await near.write(b"a", sink.remote)
+
+
+@scenario
+async def post(site, cut):
+    async with site.connections(Options(send_depth=1)) as (near, far):
+        source = await near.register(b"abc")
+        sink = await far.register(bytearray(3), Access.REMOTE_WRITE | Access.REMOTE_READ)
+        writes = [
+            WriteWorkRequest(source.gather(at, 1), sink.remote.sub_region(at, 1)) for at in range(3)
+        ]
+        if pending := await cut(near.post, writes):
+            await pending.wait()
+        await source.aclose()
+        if cut.method != "task-repeatedly" or not cut.cancelled:
+            await near.read_into(written := bytearray(3), sink.remote)
+            assert written == b"abc" or (cut.cancelled and b"abc".startswith(written.rstrip(b"\0")))
+
+
+@scenario
+async def fetch_add(site, cut):
+    if site.target.is_iwarp:
+        pytest.skip("iWARP has no atomics")
+    async with site.connections() as (near, far):
+        counter = await far.register(array("Q", [40]), Access.REMOTE_ATOMIC)
+        assert await cut(near.fetch_add, counter.remote, 2) == (None if cut.cancelled else 40)
+        assert not near.statistics().sends_posted
+        if cut.method != "task-repeatedly" or not cut.cancelled:
+            # It has happened once, or not at all.
+            total = await near.fetch_add(counter.remote, 0)
+            assert total == 42 or (cut.cancelled and total == 40)
 
 
 @scenario
@@ -323,17 +367,15 @@ async def whole_fabric(site, cut):
     await cut(live)
 
 
-@pytest.fixture(params=METHODS)
-def method(request, target, anyio_backend_name):
-    if request.param != "scope" and anyio_backend_name != "asyncio":
-        pytest.skip("trio has no Task.cancel()")
-    if target.slow and anyio_backend_name == "asyncio" and request.param != "task-repeatedly":
-        pytest.skip("an emulated CPU has time for one method per event loop")
-    return request.param
+#: What the lab has time for: these leave the most to the kernel or to a thread.
+IN_THE_LAB = {
+    "scope": [stream_connect, handshake, reject, register, post, fetch_add],
+    "task-repeatedly": [connect, accept, region_close, execute, stream_close],
+}
 
 
-@pytest.mark.parametrize("operation", SCENARIOS)
-async def test_cancelling_at_each_checkpoint(target, operation, method):
+@in_every_way(SCENARIOS, IN_THE_LAB)
+async def test_cancelling_at_each_checkpoint(target, anyio_backend, operation, method):
     async with open_site(target) as site:
         before = site.resources()
         for point in range(MOST_POINTS):
@@ -351,8 +393,8 @@ async def test_cancelling_at_each_checkpoint(target, operation, method):
         assert point or operation is region_close, "the operation has no checkpoint"
 
 
-@pytest.mark.parametrize("operation", [stream_receive, stream_send, receive, wait])
-async def test_cancelling_a_task_that_spins(target, operation, method):
+@in_every_way([stream_receive, stream_send, receive, wait], {"scope": [receive]})
+async def test_cancelling_a_task_that_spins(target, anyio_backend, operation, method):
     async with open_site(target, spin=1) as site:
         before = site.resources()
         for point in range(4):

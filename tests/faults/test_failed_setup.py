@@ -10,7 +10,7 @@ from leak_watch import PATIENCE, open_site, returns_to
 
 from anyrdma import Options, RdmaError, open_fabric
 
-pytestmark = [pytest.mark.anyio, pytest.mark.host]
+pytestmark = pytest.mark.anyio
 
 MOST_STEPS = 100
 INBOX = Options(receive_buffers=1, max_message_size=64)
@@ -65,7 +65,10 @@ async def fabric(site):
         await fabric.connect(site.host, listener.extra(SocketAttribute.local_port))
 
 
-@pytest.mark.parametrize("set_up", [stream, connection, fabric])
+@pytest.mark.parametrize(
+    "set_up",
+    [stream, *(pytest.param(each, marks=pytest.mark.host) for each in (connection, fabric))],
+)
 async def test_failing_each_step(target, set_up, monkeypatch, caplog):
     async with open_site(target) as site:
         async with site.streams() as (near, _):
