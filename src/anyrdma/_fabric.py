@@ -24,6 +24,7 @@ from ._model.addresses import Address
 from ._model.errors import ConnectionRejectedError
 from ._model.options import Options
 from ._stream.connecting import connect_stream
+from ._stream.greeter import Greeter
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
 
@@ -52,8 +53,9 @@ class Fabric:
     ) -> RdmaListener:
         """Listen for streams. A ``host`` of ``None`` means every address, and port 0 any port."""
         options = check_settings(self._scope, options, domain)
+        self._scope.warn_of_leaks()
         places = await places_to_listen(self._scope, host, port, domain)
-        return RdmaListener(self._scope, places, options, domain)
+        return RdmaListener(self._scope, Greeter(self._scope, places, options, domain))
 
     async def connect(
         self, host: Host, port: int, options: Options | None = None, domain: Domain | None = None
@@ -82,6 +84,7 @@ class Fabric:
         """Prepare a connection to the first address of ``host`` that has a route, IPv4 first."""
         scope = self._scope
         settings = check_settings(scope, options, domain)
+        scope.warn_of_leaks()
 
         async def prepare(address: Address) -> OutgoingConnection:
             backend = backend_for(scope, address, domain)
@@ -99,6 +102,7 @@ class Fabric:
     ) -> Acceptor:
         """Listen for connections. ``host`` and ``port`` are as for :meth:`listen`."""
         options = check_settings(self._scope, options, domain)
+        self._scope.warn_of_leaks()
         places = await places_to_listen(self._scope, host, port, domain)
         return Acceptor(self._scope, places, options, domain)
 
@@ -123,6 +127,7 @@ class Fabric:
         :raises UnsupportedError: on an iWARP device, which connects only through RDMA CM
         """
         options = check_settings(self._scope, options, domain)
+        self._scope.warn_of_leaks()
         return await prepare(
             self._scope, device, address, device_port, gid_index, psn, options, domain
         )

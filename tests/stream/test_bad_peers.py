@@ -70,6 +70,19 @@ async def test_a_silent_client_is_dropped_and_its_place_in_the_backlog_freed(tar
         await assert_next_client_is_served(fabric, target, listener, port)
 
 
+async def test_a_peer_that_breaks_the_protocol_is_named_in_a_warning(target, caplog):
+    async with listening(target, PATIENT) as (fabric, _, port):
+        private_data = await stream_private_data(fabric, target)
+        caplog.clear()
+        babbler = await connect_plainly(fabric, target, port, private_data)
+        with contextlib.suppress(anyio.BrokenResourceError):
+            await babbler.send(b"x")
+        await babbler.wait_closed()
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert f"{target.client_host}:" in record.message
+
+
 async def test_clients_that_babble_or_leave_do_not_stop_the_listener(target):
     async with listening(target, PATIENT) as (fabric, listener, port):
         private_data = await stream_private_data(fabric, target)

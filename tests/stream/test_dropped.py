@@ -1,9 +1,11 @@
-"""A stream that is dropped unclosed is reported, unless its fabric soon closes it."""
+"""What is dropped unclosed is reported, unless its fabric soon closes it."""
+
+import warnings
 
 import pytest
 from anyio.abc import SocketAttribute
 
-from anyrdma import open_fabric
+from anyrdma import RdmaAttribute, open_fabric
 from anyrdma._core import scope
 
 pytestmark = pytest.mark.anyio
@@ -21,6 +23,32 @@ async def test_a_fabric_that_goes_on_warns_once_of_each_dropped_stream(target, m
         await accepted.aclose()
         del accepted
         await (await fabric.connect(target.host, port)).aclose()
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [("listen", "listener"), ("create_acceptor", "listener"), ("prepare_connect", "connection")],
+)
+async def test_dropped_listeners_and_connections_are_reported(target, monkeypatch, make, name):
+    monkeypatch.setattr(scope, "_GRACE", 0)
+    async with open_fabric(target.provider) as fabric:
+        port = 7471 if make == "prepare_connect" else 0
+        await getattr(fabric, make)(target.host, port)
+        with pytest.warns(ResourceWarning, match=f"unclosed {name}"):
+            await (await getattr(fabric, make)(target.host, port)).aclose()
+        await (await getattr(fabric, make)(target.host, port)).aclose()
+
+
+async def test_a_stream_that_was_closed_through_its_connection_is_no_leak(target, monkeypatch):
+    monkeypatch.setattr(scope, "_GRACE", 0)
+    async with open_fabric(target.provider) as fabric:
+        listener = await fabric.listen(target.host, 0)
+        stream = await fabric.connect(target.host, listener.extra(SocketAttribute.local_port))
+        await stream.extra(RdmaAttribute.connection).aclose()
+        del stream
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            await fabric.listen(target.host, 0)
+        assert not caught
 
 
 async def test_streams_can_be_left_for_the_fabric_to_close(target):

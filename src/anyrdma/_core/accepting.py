@@ -19,7 +19,7 @@ from .connection import Connection
 from .domain import Domain
 from .lobby import Lobby, Request
 from .pump import Signal
-from .scope import Scope, Stage
+from .scope import Scope
 
 if TYPE_CHECKING:
     from .._model.regions import Buffer
@@ -104,6 +104,9 @@ class IncomingConnection(AsyncResource):
     async def aclose(self) -> None:
         await self._connection.aclose()
 
+    def __repr__(self) -> str:
+        return f"<IncomingConnection {self._connection._circuit}>"
+
 
 @final
 class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
@@ -124,13 +127,13 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
         self._domain = domain
         self._signal = Signal()
         self._lobby = Lobby(scope, places, options, self._signal.notify)
-        scope.own(self, Stage.LISTENERS)
 
     async def next_incoming(
         self, options: Options | None = None, domain: Domain | None = None
     ) -> IncomingConnection:
         """Wait for a peer's request. The arguments override those of the acceptor."""
         lobby = self._lobby
+        self._scope.warn_of_leaks()
         await checkpoint()
         lobby.check_open()
         domain = domain or self._domain
@@ -168,12 +171,11 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
 
     async def aclose(self) -> None:
         """Stop listening. Connections that were handed out stay open."""
-        self._abort()
-        await checkpoint()
+        await self._lobby.aclose()
 
-    def _abort(self) -> None:
-        self._lobby.close()
-        self._scope.disown(self)
+    def __del__(self) -> None:
+        if hasattr(self, "_lobby"):
+            self._lobby.note_dropped()
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 from collections.abc import Callable, Sequence
+from logging import INFO, WARNING
 
 from anyio import BrokenResourceError, ClosedResourceError
 
@@ -173,6 +174,11 @@ class Circuit:
             return
         self.ended = True
         self.cause = cause
+        if cause is not None and self.established and not self.closed:
+            level = WARNING if getattr(cause, "errno", None) == errno.EPROTO else INFO
+            self.scope.peer_log.log(
+                level, "the connection with %s broke: %s", self.remote_address, str(cause)
+            )
         self.pump.remove(self)
         self.backend.release(self.link)
         self.domain._circuits.discard(self)
@@ -182,6 +188,19 @@ class Circuit:
         for observer in observers:
             observer()
         self.changed.notify()
+
+    def give_up_closing(self) -> None:
+        """End, and say so, since closing raises nothing."""
+        self.closed = True
+        if not self.ended:
+            self.scope.peer_log.log(
+                WARNING,
+                "aborted the connection with %s, which did not confirm the last data within "
+                "Options.close_timeout (%g s)",
+                self.remote_address,
+                self.options.close_timeout,
+            )
+            self.end()
 
     def establish(self) -> None:
         if not self.established:

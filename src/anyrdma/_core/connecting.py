@@ -168,3 +168,6 @@ class OutgoingConnection(AsyncResource):
 
     async def aclose(self) -> None:
         await self._connection.aclose()
+
+    def __repr__(self) -> str:
+        return f"<OutgoingConnection {self._connection._circuit}>"

@@ -30,7 +30,6 @@ from .._model.statistics import ConnectionStatistics
 from .attributes import RdmaAttribute, local_attributes
 from .circuit import Circuit
 from .domain import Domain
-from .inbox import Inbox
 from .pages import Pages
 from .plan import (
     Batch,
@@ -42,9 +41,9 @@ from .plan import (
     plan_pages,
     plan_plain,
 )
-from .scope import Stage
+from .queues import Queues
 from .staging import Staging
-from .work import PendingWork, WorkQueue
+from .work import PendingWork
 
 if TYPE_CHECKING:
     from .._model.regions import Buffer
@@ -64,23 +63,15 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
     """
 
     def __init__(self, circuit: Circuit, *, carries_stream: bool = False) -> None:
-        options = circuit.options
         self._circuit = circuit
         self._carries_stream = carries_stream
         self._prompt_kinds: tuple[type[WorkRequest], ...] = (WriteWorkRequest, ReadWorkRequest)
         if not carries_stream:
             self._prompt_kinds += (SendWorkRequest,)
-        self._sends = WorkQueue(circuit, options.send_depth, receives=False)
-        self._receives = WorkQueue(circuit, options.receive_depth, receives=True)
+        has_inbox = bool(circuit.options.receive_buffers) and not carries_stream
+        self._queues = queues = Queues(circuit, has_inbox=has_inbox)
+        self._sends, self._receives, self._inbox = queues.sends, queues.receives, queues.inbox
         self._staging = Staging(circuit)
-        self._inbox: Inbox | None = None
-        circuit.scope.own(self, Stage.CONNECTIONS)
-        if options.receive_buffers and not carries_stream:
-            try:
-                self._inbox = Inbox(circuit)
-            except BaseException:
-                self._abort()
-                raise
 
     @property
     def domain(self) -> Domain:
@@ -178,8 +169,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 await circuit.pump.wait(pending._signal, circuit)
         except GeneratorExit:
             raise
-        except BaseException:
-            await pending._queue.abandon(pending)
+        except BaseException as error:
+            await pending._queue.abandon(pending, error)
             raise
         return pending._result()
 
@@ -194,8 +185,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 await circuit.pump.wait(pending._signal, circuit)
         except GeneratorExit:
             raise
-        except BaseException:
-            await pending._queue.abandon(pending)
+        except BaseException as error:
+            await pending._queue.abandon(pending, error)
             raise
         return pending
 
@@ -321,16 +312,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         This also closes the connection's regions, unless its domain is shared.
         """
-        circuit = self._circuit
-        circuit.closed = True
-        try:
-            if self._inbox is not None:
-                self._inbox.signal.notify()
-            await self._sends.aclose()
-            circuit.end()
-            await (circuit.domain.aclose() if circuit.owns_domain else checkpoint())
-        finally:
-            self._abort()
+        await self._queues.aclose()
 
     async def __aexit__(
         self,
@@ -345,12 +327,11 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             await self.aclose()
 
     def _abort(self) -> None:
-        circuit = self._circuit
-        circuit.closed = True
-        circuit.end()
-        if circuit.owns_domain:
-            circuit.domain._abort()
-        circuit.scope.disown(self)
+        self._queues._abort()
+
+    def __del__(self) -> None:
+        if not (self._circuit.closed or self._carries_stream) and hasattr(self, "_queues"):
+            self._circuit.scope.note_dropped(self._queues)
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:

@@ -78,6 +78,9 @@ class PreparedConnection(AsyncResource):
     async def aclose(self) -> None:
         await self._connection.aclose()
 
+    def __repr__(self) -> str:
+        return f"<PreparedConnection {self._connection._circuit}>"
+
 
 async def prepare(
     scope: Scope,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import resource
 from collections.abc import Callable, Collection
 from functools import partial
 from logging import INFO, WARNING
@@ -19,7 +20,7 @@ from .attributes import Attributes, local_attributes
 from .backend import Backend
 from .connecting import backend_for, naming
 from .domain import Domain
-from .scope import Scope, logger
+from .scope import Scope, Stage, logger
 
 #: The most peers that may wait, silent or with a request. They have no queue pair yet.
 _CAPACITY = 1024
@@ -63,6 +64,11 @@ async def places_to_listen(
     return places
 
 
+def _room_for_silent() -> int:
+    """Each holds a descriptor, and together they must leave most of them to the program."""
+    return max(1, min(_CAPACITY, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4))
+
+
 class Lobby:
     """The listeners of one port, and the peers that wait at them."""
 
@@ -94,6 +100,7 @@ class Lobby:
         listener, backend = next(iter(self._listeners.items()))
         self.address = listener.local_address
         self.provider = backend.provider.name
+        scope.own(self, Stage.LISTENERS)
 
     def _listen(self, places: list[tuple[Backend, Address]]) -> None:
         port = places[0][1].port
@@ -139,7 +146,7 @@ class Lobby:
     def _on_event(self, backend: Backend, event: LinkEvent) -> None:
         if event.link in self._listeners:
             self.error = event.error or OSError("the listener's device has gone")
-            self.close()
+            self._abort()
             return
 
         link = cast(Link, event.link)
@@ -156,7 +163,7 @@ class Lobby:
 
         backend.routes[link] = partial(self._on_event, backend)
         if event.change is LinkChange.ARRIVED:
-            if len(self._silent) >= _CAPACITY:
+            if len(self._silent) >= _room_for_silent():
                 next(iter(self._silent.values()))()
             self._silent[link] = expire = partial(self._drop_silent, backend, link)
             self._scope.timers.call_later(self._options.handshake_timeout, expire)
@@ -181,10 +188,22 @@ class Lobby:
             listener, backend = self._listeners.popitem()
             backend.release(listener)
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        self._abort()
+        await checkpoint()
+
+    def note_dropped(self) -> None:
+        if not self.closed:
+            self._scope.note_dropped(self)
+
+    def __str__(self) -> str:
+        return f"listener on {self.address}"
+
+    def _abort(self) -> None:
         if self.closed or self._scope.inherited:
             return
         self.closed = True
+        self._scope.disown(self)
         for drop in list(self._silent.values()):
             drop()
         while self._requests:

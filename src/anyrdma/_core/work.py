@@ -208,8 +208,11 @@ class WorkQueue:
         work._done = True
         work._signal.notify()
 
-    async def abandon(self, work: PendingWork) -> None:
+    async def abandon(self, work: PendingWork, reason: BaseException) -> None:
         """Post no more of ``work``, and return only when the device is done with it."""
+        if isinstance(reason, KeyboardInterrupt):
+            self.circuit.interrupt(reason)
+            return
         if not work._done and work._posted < len(work._steps):
             self.backlog.remove(work)
             work._steps = work._steps[: work._posted]
@@ -252,8 +255,7 @@ class WorkQueue:
                 while not work._done:
                     await circuit.pump.wait(work._signal, circuit)
             return
-        circuit.closed = True
-        circuit.end()
+        circuit.give_up_closing()
 
     def _abort(self) -> None:
         """Do nothing: the work ends with its connection."""

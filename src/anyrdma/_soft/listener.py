@@ -73,13 +73,16 @@ class SoftListener:
         os.close(self._spare)
         self._spare = None
         try:
-            self._socket.accept()[0].close()
+            sock, peer = self._socket.accept()
+            sock.close()
         except OSError:
             return False
         finally:
             self._reserve()
         reason = system_error("accept", shortage).strerror
-        self._peer_log.log(logging.WARNING, "%s turned a peer away: %s", self.local_address, reason)
+        self._peer_log.log(
+            logging.ERROR, "%s turned %s away: %s", self.local_address, address_of(peer), reason
+        )
         return True
 
     def close(self) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from logging import WARNING
 
 import anyio
 from anyio.lowlevel import checkpoint_if_cancelled
@@ -122,6 +121,8 @@ class Pipe:
                 while not (protocol.finished or circuit.ended):
                     await circuit.pump.wait(self.writable, circuit)
                 await self.connection.aclose()
+                return
+            circuit.give_up_closing()
         finally:
             self._abort()
 
@@ -156,8 +157,9 @@ class Pipe:
             protocol = self.protocol
             protocol.receive(*messages)
         except ProtocolError as error:
-            peer = self.circuit.remote_address
-            self.circuit.scope.peer_log.log(WARNING, "aborted the stream with %s: %s", peer, error)
+            if self._on_hello is not None:
+                # Even a bad first message shows that the link is up.
+                self.circuit.establish()
             self.circuit.end(error)
             return
         for completion in arrivals:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import deque
+from errno import EPROTO
 from typing import Final, NamedTuple
 
 VERSION: Final = 1
@@ -33,6 +34,8 @@ _LARGE: Final = 32 * 1024
 
 class ProtocolError(ConnectionError):
     """The peer broke the stream protocol."""
+
+    errno = EPROTO
 
 
 class Greeting(NamedTuple):

@@ -147,7 +147,7 @@ class RdmaStream(ByteStream):
         self._pipe._abort()
 
     def __del__(self) -> None:
-        if not self._pipe.closed:
+        if not (self._pipe.closed or self._circuit.closed):
             self._circuit.scope.note_dropped(self._pipe)
 
     @property
