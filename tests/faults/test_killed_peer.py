@@ -8,6 +8,7 @@ import pytest
 from anyio.abc import SocketAttribute
 from leak_watch import PATIENCE, Site, returns_to
 from stream_helpers import KIB, receive_exactly, send_forever
+from targets import IN_LAB
 
 from anyrdma import Options, open_fabric
 
@@ -22,6 +23,12 @@ PATIENT = Options(
     backlog=1,
     stream_window=64 * KIB,
 )
+
+
+@pytest.fixture(params=["asyncio"] if IN_LAB else ["asyncio", "trio"])
+def anyio_backend(request):
+    """Each case is slow in the lab, and what a device adds does not depend on the loop."""
+    return request.param
 
 
 @asynccontextmanager
