@@ -16,7 +16,6 @@ import anyrdma
 
 pytestmark = [
     pytest.mark.anyio,
-    pytest.mark.host,
     pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning"),
 ]
 
@@ -105,7 +104,7 @@ async def test_a_living_child_does_not_hold_its_parents_sockets_open():
 
 
 UNWINDING = """
-import os, sys, anyio, anyrdma
+import os, sys, time, anyio, anyrdma
 from anyio.abc import SocketAttribute
 
 async def main(provider, host):
@@ -119,9 +118,21 @@ async def main(provider, host):
         os.wait()
         await client.send(b"alive")
         await fabric.connect(host, port)
+        # iWARP connects in a thread, so threads must still be able to wake the event loop.
+        await anyio.to_thread.run_sync(time.sleep, 0.05)
         print((await server.receive()).decode())
 
-anyio.run(main, *sys.argv[1:])
+async def run(*arguments):
+    parent = os.getpid()
+    try:
+        await main(*arguments)
+    finally:
+        # With or without a fabric, a child that went on to close asyncio's loop would take the
+        # loop's wake-up socket out of the epoll set that it shares with its parent.
+        if os.getpid() != parent:
+            os._exit(0)
+
+anyio.run(run, *sys.argv[1:])
 """
 
 

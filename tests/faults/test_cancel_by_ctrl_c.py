@@ -3,14 +3,13 @@
 import signal
 import subprocess
 import sys
+from itertools import product
 from operator import methodcaller
 
 import anyio
 import pytest
 
 from anyrdma.testing import connection_pair, stream_pair
-
-pytestmark = pytest.mark.host
 
 PROGRAM = """
 import signal, sys
@@ -58,9 +57,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 anyio.run(main, backend=backend)
 """
 
+# Starting Python is slow in the lab, so it gets the one case that leaves a request in the kernel.
+CASES = [
+    pytest.param(*case, marks=[] if case == ("asyncio", "connecting") else [pytest.mark.host])
+    for case in product(["asyncio", "trio"], ["connecting", "receiving", "sending", "busy"])
+]
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("activity", ["connecting", "receiving", "sending", "busy"])
+
+@pytest.mark.parametrize(("backend", "activity"), CASES)
 def test_ctrl_c_ends_the_program(target, backend, activity):
     command = [sys.executable, "-c", PROGRAM, target.provider, target.host, backend, activity]
     pipe = subprocess.PIPE
