@@ -9,6 +9,7 @@ nox.options.sessions = ["lint", "types", "tests"]
 nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
+WITH_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -26,7 +27,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Type-check the package, the examples and this file."""
-    session.install("-e", ".[trio]", "nox", *group("types"))
+    session.install("-e", WITH_EXTRAS, "nox", *group("types"))
     session.run("mypy")
     session.run("mypy", "examples", "soak", "noxfile.py")
 
@@ -34,14 +35,14 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the suite on the soft provider, or with ``-- --rdma-address ADDR`` on a device."""
-    session.install("-e", ".", *group("test"))
+    session.install("-e", WITH_EXTRAS, *group("test"))
     session.run("pytest", *session.posargs)
 
 
 @nox.session
 def lab(session: nox.Session) -> None:
     """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
-    session.install("-e", ".", *group("test"))
+    session.install("-e", WITH_EXTRAS, *group("test"))
     # By its full path: a version manager's shim takes seconds on an emulated CPU.
     python = str(Path(session.bin, "python").absolute())
     # The guest's writes are thrown away, so it would otherwise compile everything on every boot.
@@ -71,7 +72,7 @@ def bench(session: nox.Session) -> None:
     halves = ["host", "lab"]
     if not set(session.posargs) <= set(halves):
         session.error("the arguments can be host or lab")
-    session.install("-e", ".", *group("bench"))
+    session.install("-e", WITH_EXTRAS, *group("bench"))
     folder = Path("build/bench")
     folder.mkdir(parents=True, exist_ok=True)
     results = {half: folder / f"{half}.json" for half in halves}
@@ -104,7 +105,7 @@ def fuzz(session: nox.Session) -> None:
     seconds = int(targets.pop(0)) if targets and targets[0].isdecimal() else 600
     if not seconds or not set(targets) <= set(known):
         session.error(f"give a positive number of seconds, then any of: {', '.join(known)}")
-    session.install("-e", ".", *group("fuzz"))
+    session.install("-e", WITH_EXTRAS, *group("fuzz"))
     for target in targets or known:
         corpus = session.cache_dir / "fuzz" / target
         corpus.mkdir(parents=True, exist_ok=True)
