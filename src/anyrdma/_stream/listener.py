@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from logging import INFO
+from ssl import SSLError
 from typing import Any, final
 
 import anyio
@@ -42,8 +43,9 @@ class RdmaListener(Listener[RdmaStream]):
         """Run ``handler`` in a new task for each stream, until the listener is closed.
 
         Each stream is closed after its handler: gracefully if that returned or reached the end of
-        the stream, and otherwise by aborting. A handler's :exc:`~anyio.BrokenResourceError` or
-        :exc:`~anyio.EndOfStream` is logged and survived. Other exceptions propagate.
+        the stream, and otherwise by aborting. A handler's :exc:`~anyio.BrokenResourceError`,
+        :exc:`~anyio.EndOfStream` or :exc:`ssl.SSLError`, which any peer can cause, is logged and
+        survived. Other exceptions propagate.
 
         :param task_group: where handlers run, to outlive this call. Without one, this returns
             once its handlers have.
@@ -89,5 +91,8 @@ async def _handle(handler: Handler, stream: RdmaStream) -> None:
         await stream.aclose()
     except* BrokenResourceError as broken:
         log(INFO, "the handler of %r lost its peer: %s", stream, broken.exceptions[0])
+    except* SSLError as failed:
+        # TLSStream raises this for a bad record, and when it is closed after its peer vanished.
+        log(INFO, "the handler of %r lost its TLS session: %s", stream, failed.exceptions[0])
     finally:
         stream._abort()
