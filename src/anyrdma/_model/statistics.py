@@ -13,6 +13,8 @@ class StreamStatistics:
     bytes_received: int
     #: Arrived, and waiting for ``receive``.
     bytes_buffered: int
+    #: Whether no more will arrive: the peer sent EOF, closed or was lost, or this end is closed.
+    input_ended: bool
     #: The bytes that may still be sent. Zero means that the peer's program is not reading.
     send_window: int
     #: The messages that may still be sent. Below two, the network or the peer's event loop is slow.

@@ -127,6 +127,7 @@ class RdmaStream(ByteStream):
             bytes_sent=protocol.total_sent,
             bytes_received=protocol.total_read,
             bytes_buffered=protocol.buffered,
+            input_ended=protocol.eof_received or self._circuit.ended or self._pipe.closed,
             send_window=protocol.window,
             send_slots=protocol.slots,
         )
