@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar, final
+from typing import TypeVar
 
 from anyio import ConnectionFailed
 from anyio.abc import ByteStreamConnectable
@@ -34,15 +34,17 @@ _T = TypeVar("_T")
 _DEFAULT_SPIN = 500e-6
 
 
-@final
 class Fabric:
     """Owns the tasks, devices and resources of RDMA. :func:`open_fabric` makes it.
 
     What it hands out can be used from any task, can be closed early, and is closed with it.
+
+    A subclass passes an open fabric to ``super().__init__``, and is then that fabric under another
+    name: it makes things in the same scope, and ends with it.
     """
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+    def __init__(self, source: Fabric | Scope, /) -> None:
+        self._scope: Scope = source._scope if isinstance(source, Fabric) else source
 
     async def listen(
         self,

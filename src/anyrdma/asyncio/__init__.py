@@ -1,0 +1,20 @@
+"""asyncio's streams, transports and servers, over RDMA."""
+
+from ._client import create_connection
+from ._fabric import StartedFabric, start_fabric
+from ._server import Server, create_server
+from ._streams import open_connection, start_server
+
+__all__ = [
+    "Server",
+    "StartedFabric",
+    "create_connection",
+    "create_server",
+    "open_connection",
+    "start_fabric",
+    "start_server",
+]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+del _name

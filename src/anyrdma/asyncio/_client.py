@@ -1,0 +1,65 @@
+"""The connecting side."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from ssl import SSLContext
+from typing import TypeVar, cast
+
+from .. import Fabric, Options
+from ._errors import os_errors
+from ._fabric import enrolled, given_or_private
+from ._tasks import spawn, stop
+from ._tls import tls_settings
+from ._transport import Transport
+
+_P = TypeVar("_P", bound=asyncio.BaseProtocol)
+
+
+async def create_connection(
+    protocol_factory: Callable[[], _P],
+    host: str,
+    port: int,
+    *,
+    fabric: Fabric | None = None,
+    ssl: SSLContext | bool | None = None,
+    server_hostname: str | None = None,
+    ssl_handshake_timeout: float | None = None,
+    ssl_shutdown_timeout: float | None = None,
+    options: Options | None = None,
+) -> tuple[asyncio.Transport, _P]:
+    """Connect a protocol, as :meth:`asyncio.loop.create_connection` does.
+
+    :param fabric: where the stream is made. By default it has one of its own, which ends with it.
+    """
+    tls = tls_settings(
+        ssl,
+        server_side=False,
+        hostname=str(host) if ssl and server_hostname is None else server_hostname,
+        handshake_timeout=ssl_handshake_timeout,
+        shutdown_timeout=ssl_shutdown_timeout,
+    )
+    used, private = await given_or_private(fabric)
+    try:
+        with os_errors():
+            transport = Transport(await used.connect(host, port, options), options)
+        await transport.prepare(protocol_factory, tls)
+    except BaseException:
+        if private is not None:
+            await private._abort()
+        raise
+    protocol = cast(_P, transport.get_protocol())
+
+    async def run() -> None:
+        with enrolled(transport, fabric):
+            await transport.run(None if private is None else private.aclose)
+
+    task = spawn(run(), "transport")
+    try:
+        # The task's first step calls connection_made.
+        await asyncio.sleep(0)
+    except BaseException:
+        await stop(task, transport.abort)
+        raise
+    return transport, protocol

@@ -1,0 +1,377 @@
+"""An ``asyncio.Transport`` on a stream."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import anyio
+from anyio.abc import ByteStream, SocketAttribute
+from anyio.streams.buffered import BufferedByteStream
+from anyio.streams.tls import TLSAttribute, TLSStream
+
+from .. import Options, RdmaAttribute, RdmaStream
+from ._errors import fabric_closed, os_errors
+from ._tasks import spawn, stop
+from ._tls import Tls
+
+_Data = bytes | bytearray | memoryview
+
+_HIGH_WATER = 64 * 1024
+_LARGEST_READ = 256 * 1024
+#: Long writes go in pieces, so that the buffer is seen to drain and TLS holds little at a time.
+_LARGEST_SEND = 1024 * 1024
+#: Up to this size, copying writes together costs less than a message for each.
+_LARGEST_JOIN = 64 * 1024
+
+
+class Transport(asyncio.Transport):
+    """Two tasks serve it. One receives, and calls the protocol directly. The other, :meth:`run`,
+    sends what has been written, and sees to the beginning and the end."""
+
+    _protocol: Any
+
+    def __init__(self, stream: RdmaStream, options: Options | None) -> None:
+        super().__init__()
+        self._info: dict[str, Any] = {
+            "peername": stream.extra(SocketAttribute.remote_address),
+            "sockname": stream.extra(SocketAttribute.local_address),
+            "rdma_provider": stream.extra(RdmaAttribute.provider),
+            "rdma_device": stream.extra(RdmaAttribute.device),
+            "rdma_connection": stream.extra(RdmaAttribute.connection),
+        }
+        self._loop = asyncio.get_running_loop()
+        self._raw = stream
+        self._stream: RdmaStream | TLSStream = stream
+        self._tls: Tls | None = None
+        self._close_timeout = (options or Options()).close_timeout
+
+        self._reader: asyncio.Task[None] | None = None
+        #: Received, but not yet given to the protocol.
+        self._held: bytes | memoryview = b""
+        self._reading = asyncio.Event()
+        self._reading.set()
+
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._unsent_size = 0
+        self._low, self._high = _HIGH_WATER // 4, _HIGH_WATER
+        self._writing_paused = False
+        self._eof_written = False
+        #: Tells ``run`` that there may be something to do.
+        self._wake = asyncio.Event()
+        #: What ``start_tls`` has asked for, and where the outcome goes.
+        self._upgrade: tuple[Tls, asyncio.Future[None]] | None = None
+
+        self._closing = False
+        self._abort_scope = anyio.CancelScope()
+        self._error: Exception | None = None
+        self._ended = asyncio.Event()
+
+    def __repr__(self) -> str:
+        return f"<anyrdma transport on {self._raw!r}>"
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._info.get(name, default)
+
+    def get_protocol(self) -> asyncio.BaseProtocol:
+        protocol: asyncio.BaseProtocol = self._protocol
+        return protocol
+
+    def set_protocol(self, protocol: asyncio.BaseProtocol) -> None:
+        self._protocol = protocol
+
+    # The life of a connection
+
+    async def prepare(self, factory: Callable[[], asyncio.BaseProtocol], tls: Tls | None) -> None:
+        """Do what comes before :meth:`run`. If that fails, the stream is closed."""
+        try:
+            if tls is not None:
+                await self._secure(tls)
+            self._protocol = factory()
+        except BaseException:
+            await anyio.aclose_forcefully(self._raw)
+            raise
+
+    async def run(self, release: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Serve the connection to its end. ``release`` comes just before ``connection_lost``."""
+        try:
+            with self._abort_scope, os_errors():
+                self._call("connection_made", self)
+                self._reader = spawn(self._read(), "transport reader")
+                await self._write()
+                await self._stop_reader()
+                if self._tls is not None and isinstance(self._stream, TLSStream):
+                    await self._tls.shut_down(self._stream)
+                await self._raw.aclose()
+        except Exception as error:
+            self._fail(error)
+        except asyncio.CancelledError:
+            self._fail(ConnectionAbortedError("the event loop is shutting down"))
+            raise
+        finally:
+            try:
+                await anyio.aclose_forcefully(self._raw)
+                await self._stop_reader()
+                if release is not None:
+                    await release()
+            finally:
+                self._end()
+
+    def _end(self) -> None:
+        self._ended.set()
+        if self._upgrade is not None and not (outcome := self._upgrade[1]).done():
+            outcome.set_exception(self._error or ConnectionAbortedError("the transport was closed"))
+        self._call("connection_lost", self._error)
+        # The protocol refers to the transport too, and so does the error's traceback.
+        self._protocol = self._error = None
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        try:
+            return getattr(self._protocol, method)(*arguments)
+        except Exception as error:
+            self._blame_protocol(method, error)
+
+    def _blame_protocol(self, method: str, error: Exception) -> None:
+        self._loop.call_exception_handler(
+            {
+                "message": f"Fatal error: protocol.{method}() call failed.",
+                "exception": error,
+                "transport": self,
+                "protocol": self._protocol,
+            }
+        )
+        self._fail(error)
+
+    def is_closing(self) -> bool:
+        return self._closing
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+
+    def abort(self) -> None:
+        self._fail(None)
+
+    def _fail(self, error: Exception | None) -> None:
+        if not (self._abort_scope.cancel_called or self._ended.is_set()):
+            self._error = error
+            self._closing = True
+            self._unsent.clear()
+            self._unsent_size = 0
+            self._abort_scope.cancel()
+
+    async def close_with_fabric(self) -> None:
+        self.close()
+        with anyio.move_on_after(self._close_timeout):
+            await self._ended.wait()
+        self.abort_with_fabric()
+        await self._ended.wait()
+
+    def abort_with_fabric(self) -> None:
+        self._fail(fabric_closed())
+
+    # TLS
+
+    async def start_tls(self, tls: Tls) -> None:
+        """Send what has been written, and then go over to TLS."""
+        if self._closing:
+            raise ConnectionResetError("the transport is closed")
+        if self._tls is not None or self._upgrade is not None or self._eof_written:
+            raise RuntimeError("cannot start TLS twice, or after write_eof()")
+        outcome = self._loop.create_future()
+        self._upgrade = tls, outcome
+        self._wake.set()
+        try:
+            await outcome
+        except asyncio.CancelledError:
+            self.abort()
+            raise
+
+    async def _secure(self, tls: Tls) -> None:
+        stream: ByteStream = self._raw
+        if self._held:
+            stream = BufferedByteStream(stream)
+            stream.feed_data(self._held)
+            self._held = b""
+        self._stream = await tls.handshake(stream)
+        self._tls = tls
+        ssl_object = self._stream.extra(TLSAttribute.ssl_object)
+        self._info.update(
+            sslcontext=tls.context,
+            ssl_object=ssl_object,
+            peercert=ssl_object.getpeercert(),
+            cipher=ssl_object.cipher(),
+            compression=ssl_object.compression(),
+        )
+
+    # Reading
+
+    def is_reading(self) -> bool:
+        return self._reading.is_set() and not self._closing
+
+    def pause_reading(self) -> None:
+        self._reading.clear()
+
+    def resume_reading(self) -> None:
+        self._reading.set()
+
+    async def _stop_reader(self) -> None:
+        if self._reader is not None:
+            await stop(self._reader, self._reader.cancel)
+
+    async def _read(self) -> None:
+        try:
+            with os_errors():
+                await self._read_to_end()
+        except Exception as error:
+            # Once closing, only the fate of what was written matters.
+            if not self._closing:
+                self._fail(error)
+        finally:
+            self._wake.set()
+
+    async def _read_to_end(self) -> None:
+        receive, reading = self._stream.receive, self._reading
+        at_end = False
+        while not self._closing and self._upgrade is None:
+            if not reading.is_set():
+                self._wake.set()
+                await reading.wait()
+            elif self._held:
+                self._deliver()
+            elif at_end:
+                # TLS has no half-closed state in asyncio.
+                if not self._call("eof_received") or self._tls is not None:
+                    self.close()
+                return
+            else:
+                try:
+                    self._held = await receive(_LARGEST_READ)
+                except anyio.EndOfStream:
+                    at_end = True
+
+    def _deliver(self) -> None:
+        data, self._held = self._held, b""
+        if not isinstance(self._protocol, asyncio.BufferedProtocol):
+            self._call("data_received", bytes(data))
+            return
+        try:
+            # The protocol may resize its buffer as soon as it is told, so let go of it first.
+            with memoryview(self._protocol.get_buffer(len(data))).cast("B") as buffer:
+                if not (size := min(len(buffer), len(data))):
+                    raise RuntimeError("get_buffer() returned an empty buffer")
+                data = memoryview(data)
+                buffer[:size] = data[:size]
+        except Exception as error:
+            self._blame_protocol("get_buffer", error)
+            return
+        self._held = data[size:]
+        self._call("buffer_updated", size)
+
+    # Writing
+
+    def write(self, data: _Data) -> None:
+        if type(data) is not bytes:
+            if not isinstance(data, _Data):
+                raise TypeError(f"data must be a bytes-like object, not {type(data).__name__!r}")
+            # The caller is free to change it as soon as this returns.
+            data = bytes(data)
+        if self._eof_written:
+            raise RuntimeError("cannot write after write_eof()")
+        if data and not self._closing:
+            self._unsent.append(data)
+            self._unsent_size += len(data)
+            self._wake.set()
+            self._pause_if_full()
+
+    def writelines(self, list_of_data: Iterable[_Data]) -> None:
+        for data in list_of_data:
+            self.write(data)
+
+    def can_write_eof(self) -> bool:
+        return self._tls is None and self._upgrade is None
+
+    def write_eof(self) -> None:
+        if not self.can_write_eof():
+            raise NotImplementedError("TLS does not support write_eof()")
+        if not self._closing:
+            self._eof_written = True
+            self._wake.set()
+
+    def get_write_buffer_size(self) -> int:
+        return self._unsent_size
+
+    def get_write_buffer_limits(self) -> tuple[int, int]:
+        return self._low, self._high
+
+    def set_write_buffer_limits(self, high: int | None = None, low: int | None = None) -> None:
+        if high is None:
+            high = _HIGH_WATER if low is None else 4 * low
+        if low is None:
+            low = high // 4
+        if not high >= low >= 0:
+            raise ValueError(f"high ({high}) must be >= low ({low}) must be >= 0")
+        self._low, self._high = low, high
+        self._pause_if_full()
+
+    def _pause_if_full(self) -> None:
+        if self._unsent_size > self._high and not self._writing_paused:
+            self._writing_paused = True
+            self._call("pause_writing")
+
+    async def _write(self) -> None:
+        """Send what is written, until the transport is closed."""
+        eof_sent = False
+        while not self._abort_scope.cancel_called:
+            if self._unsent:
+                await self._send_some()
+            elif self._closing:
+                return
+            elif self._upgrade is not None:
+                tls, outcome = self._upgrade
+                await self._stop_reader()
+                await self._secure(tls)
+                self._upgrade = None
+                self._reading.set()
+                self._reader = spawn(self._read(), "transport reader")
+                if not outcome.done():
+                    outcome.set_result(None)
+            elif self._eof_written and not eof_sent:
+                eof_sent = True
+                await self._stream.send_eof()
+            else:
+                self._wake.clear()
+                await self._wake.wait()
+        await anyio.lowlevel.checkpoint()
+
+    async def _send_some(self) -> None:
+        data = _take(self._unsent)
+        try:
+            await self._stream.send(data)  # type: ignore[arg-type]  # TLS takes any buffer too
+        except anyio.BrokenResourceError:
+            # What the peer sent before it closed is here already, and often says why it did.
+            while self.is_reading() and self._reader is not None and not self._reader.done():
+                self._wake.clear()
+                await self._wake.wait()
+            raise
+        if not self._abort_scope.cancel_called:
+            self._unsent_size -= len(data)
+            if self._writing_paused and self._unsent_size <= self._low:
+                self._writing_paused = False
+                self._call("resume_writing")
+
+
+def _take(unsent: deque[bytes | memoryview]) -> bytes | memoryview:
+    """Remove and return what to send next."""
+    data = unsent.popleft()
+    size = len(data)
+    if size > _LARGEST_SEND:
+        view = memoryview(data)
+        unsent.appendleft(view[_LARGEST_SEND:])
+        return view[:_LARGEST_SEND]
+    parts = [data]
+    while unsent and (size := size + len(unsent[0])) <= _LARGEST_JOIN:
+        parts.append(unsent.popleft())
+    return data if len(parts) == 1 else b"".join(parts)
