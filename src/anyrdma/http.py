@@ -180,7 +180,7 @@ class _Connection(httpcore2.AsyncHTTPConnection):
     def __init__(
         self, fabric: Fabric, options: Options | None, origin: httpcore2.Origin, **settings: Any
     ) -> None:
-        self._dialer = _Dialer(fabric, options)
+        self._dialer = _Dialer(fabric, options, self.can_multiplex)
         self._in_flight = 0
         self._retired = False
         super().__init__(origin, network_backend=self._dialer, **settings)
@@ -269,9 +269,10 @@ def _operation(
 class _Dialer(httpcore2.AsyncNetworkBackend):
     """Makes the stream of one connection."""
 
-    def __init__(self, fabric: Fabric, options: Options | None) -> None:
+    def __init__(self, fabric: Fabric, options: Options | None, is_h2: Callable[[], bool]) -> None:
         self._fabric = fabric
         self._options = options
+        self._is_h2 = is_h2
         self.stream: _NetworkStream | None = None
 
     async def connect_tcp(
@@ -283,7 +284,8 @@ class _Dialer(httpcore2.AsyncNetworkBackend):
         socket_options: object = None,
     ) -> _NetworkStream:
         with _operation("connecting", timeout, httpcore2.ConnectTimeout, httpcore2.ConnectError):
-            self.stream = _NetworkStream(await self._fabric.connect(host, port, self._options))
+            stream = await self._fabric.connect(host, port, self._options)
+        self.stream = _NetworkStream(stream, self._is_h2)
         return self.stream
 
     async def sleep(self, seconds: float) -> None:
@@ -335,8 +337,9 @@ class _QueuedStream(ByteStream):
 
 
 class _NetworkStream(httpcore2.AsyncNetworkStream):
-    def __init__(self, stream: RdmaStream) -> None:
+    def __init__(self, stream: RdmaStream, is_h2: Callable[[], bool]) -> None:
         self._rdma = stream
+        self._is_h2 = is_h2
         self._queued = _QueuedStream(stream)
         self._top: ByteStream = self._queued
         self._ssl_object: ssl.SSLObject | None = None
@@ -362,7 +365,13 @@ class _NetworkStream(httpcore2.AsyncNetworkStream):
         with _operation("writing", timeout, httpcore2.WriteTimeout, httpcore2.WriteError):
             if buffer:
                 await self._top.send(buffer)
-            await self._queued.flush()
+            try:
+                await self._queued.flush()
+            except BrokenResourceError:
+                # HTTP/2 acknowledges as it reads, which must not cost it an answer that came
+                # before the server closed. Reading reports the loss, after that answer.
+                if not self._is_h2():
+                    raise
         self._unfinished -= 1
 
     async def start_tls(

@@ -8,6 +8,8 @@ import httpx2
 import pytest
 from anyio.streams.tls import TLSAttribute
 from certificates import tls_contexts
+from h2.config import H2Configuration
+from h2.connection import H2Connection
 from http_servers import HALF, serving
 from leak_watch import returns_to
 from stream_helpers import MIB, NARROW
@@ -274,3 +276,29 @@ async def test_a_write_that_is_cancelled_part_way_is_finished_by_the_next(target
         await stream.write(b"end")
         await returns_to({"bytes": MIB + 3}, lambda: {"bytes": len(received)})
     assert received == bytes(MIB) + b"end"
+
+
+async def test_an_http2_answer_is_read_although_its_server_has_closed(target):
+    closed = anyio.Event()
+
+    async def answer_and_close(stream):
+        connection = H2Connection(H2Configuration(client_side=False))
+        connection.initiate_connection()
+        while not connection.open_inbound_streams:
+            connection.receive_data(await stream.receive())
+        connection.send_headers(1, [(":status", "200")])
+        connection.send_data(1, b"last words", end_stream=True)
+        await stream.send(connection.data_to_send())
+        await stream.aclose()
+        closed.set()
+
+    async def hold_back(name, info):
+        # The client then owes an acknowledgement of the server's settings, and cannot send it.
+        if name == "http2.receive_response_headers.started":
+            await closed.wait()
+
+    async with (
+        serving(target, "HTTP/2", handler=answer_and_close) as server,
+        server.client() as client,
+    ):
+        assert (await client.get("/", extensions={"trace": hold_back})).content == b"last words"
