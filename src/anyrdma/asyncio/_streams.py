@@ -19,17 +19,6 @@ _DEFAULT_LIMIT = 64 * 1024
 class _Writer(asyncio.StreamWriter):
     """Starts TLS without ``loop.start_tls``, which takes only the loop's own transports."""
 
-    def __init__(
-        self,
-        transport: asyncio.WriteTransport,
-        reader: asyncio.StreamReader,
-        protocol: asyncio.StreamReaderProtocol,
-        accepted: asyncio.StreamWriter | None = None,
-    ) -> None:
-        super().__init__(transport, protocol, reader, asyncio.get_running_loop())
-        # A server's protocol makes a writer of its own, which closes the transport if dropped.
-        self.__accepted = accepted
-
     async def start_tls(
         self,
         sslcontext: SSLContext,
@@ -42,13 +31,25 @@ class _Writer(asyncio.StreamWriter):
             raise TypeError(f"sslcontext must be an SSLContext, not {sslcontext!r}")
         tls = tls_settings(
             sslcontext,
-            server_side=self.__accepted is not None,
+            server_side=isinstance(self, _ServerWriter),
             hostname=server_hostname,
             handshake_timeout=ssl_handshake_timeout,
             shutdown_timeout=ssl_shutdown_timeout,
         )
         assert tls is not None
         await cast(Transport, self.transport).start_tls(tls)
+
+
+class _ServerWriter(_Writer):
+    """Takes the place of the plain writer that a server's protocol makes."""
+
+    def __init__(self, reader: asyncio.StreamReader, plain: asyncio.StreamWriter) -> None:
+        transport = plain.transport
+        super().__init__(transport, transport.get_protocol(), reader, asyncio.get_running_loop())
+        self.__plain = plain
+
+    def __del__(self) -> None:
+        """What dropping a writer does depends on Python's version, so the plain one decides."""
 
 
 async def open_connection(
@@ -76,7 +77,7 @@ async def open_connection(
         ssl_shutdown_timeout=ssl_shutdown_timeout,
         options=options,
     )
-    return reader, _Writer(transport, reader, protocol)
+    return reader, _Writer(transport, protocol, reader, asyncio.get_running_loop())
 
 
 async def start_server(
@@ -103,8 +104,7 @@ async def start_server(
     def connected(
         reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> Awaitable[None] | None:
-        protocol = cast(asyncio.StreamReaderProtocol, writer.transport.get_protocol())
-        return client_connected_cb(reader, _Writer(writer.transport, reader, protocol, writer))
+        return client_connected_cb(reader, _ServerWriter(reader, writer))
 
     return await create_server(
         lambda: asyncio.StreamReaderProtocol(asyncio.StreamReader(limit), connected),

@@ -66,7 +66,7 @@ class Transport(asyncio.Transport):
 
         self._closing = False
         self._abort_scope = anyio.CancelScope()
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
         self._ended = asyncio.Event()
 
     def __repr__(self) -> str:
@@ -130,10 +130,10 @@ class Transport(asyncio.Transport):
     def _call(self, method: str, *arguments: object) -> Any:
         try:
             return getattr(self._protocol, method)(*arguments)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             self._blame_protocol(method, error)
 
-    def _blame_protocol(self, method: str, error: Exception) -> None:
+    def _blame_protocol(self, method: str, error: BaseException) -> None:
         self._loop.call_exception_handler(
             {
                 "message": f"Fatal error: protocol.{method}() call failed.",
@@ -154,7 +154,7 @@ class Transport(asyncio.Transport):
     def abort(self) -> None:
         self._fail(None)
 
-    def _fail(self, error: Exception | None) -> None:
+    def _fail(self, error: BaseException | None) -> None:
         if not (self._abort_scope.cancel_called or self._ended.is_set()):
             self._error = error
             self._closing = True
@@ -264,7 +264,7 @@ class Transport(asyncio.Transport):
                     raise RuntimeError("get_buffer() returned an empty buffer")
                 data = memoryview(data)
                 buffer[:size] = data[:size]
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             self._blame_protocol("get_buffer", error)
             return
         self._held = data[size:]
