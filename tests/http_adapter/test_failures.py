@@ -1,5 +1,6 @@
 """Errors, timeouts and cancellation. ``serving`` checks after each that nothing has leaked."""
 
+import asyncio
 import socket
 from contextlib import suppress
 
@@ -302,3 +303,26 @@ async def test_an_http2_answer_is_read_although_its_server_has_closed(target):
         server.client() as client,
     ):
         assert (await client.get("/", extensions={"trace": hold_back})).content == b"last words"
+
+
+async def test_a_close_in_the_middle_of_a_body_is_a_protocol_error(target, tls):
+    async def stop_short(stream):
+        await stream.receive()
+        await stream.send(b"HTTP/1.1 200 OK\r\ncontent-length: 8\r\n\r\nhalf")
+
+    async with serving(target, tls=tls, handler=stop_short) as server, server.client() as client:
+        with pytest.raises(httpx2.RemoteProtocolError):
+            await client.get("/")
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_asyncios_own_cancellation_leaves_the_pool_usable(target, version, tls):
+    async with serving(target, version, tls) as server, server.client(limits=ONE) as client:
+        for steps in range(0, 300, 3):
+            task = asyncio.create_task(client.get("/drip"))
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+        await assert_works(client)
