@@ -1,0 +1,15 @@
+"""gRPC over any anyio stream, for the stubs and servicers that are written for ``grpc.aio``."""
+
+try:
+    from ._channel import Channel, open_channel
+    from ._server import Server
+except ModuleNotFoundError as _error:
+    if _error.name not in ("grpc", "h2"):
+        raise
+    raise ModuleNotFoundError(
+        f"anyrdma.grpc needs {_error.name}. Run: pip install 'anyrdma[grpc]'", name=_error.name
+    ) from _error
+
+__all__ = ["Channel", "Server", "open_channel"]
+
+Channel.__module__ = Server.__module__ = open_channel.__module__ = __name__

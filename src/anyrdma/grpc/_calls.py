@@ -1,0 +1,250 @@
+"""What a stub returns: the four kinds of call, with the methods that ``grpc.aio`` gives them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterable, Callable, Generator, Iterable
+from functools import partial
+from typing import Any, Self
+
+import grpc.aio
+from anyio.lowlevel import checkpoint
+from grpc import StatusCode
+from grpc.aio import EOF, AioRpcError, Metadata
+
+from ._client_connection import ClientStream
+from ._loops import run_interruptibly
+from ._status import Status, StatusError
+from ._stream import logger
+
+Serializer = Callable[[Any], bytes]
+Deserializer = Callable[[bytes], Any]
+Requests = Iterable[Any] | AsyncIterable[Any]
+
+_CANCELLED = Status(StatusCode.CANCELLED, "Locally cancelled by application!")
+
+
+def put_request(stream: ClientStream, request: bytes) -> None:
+    try:
+        stream.put(request, stream.encoding)
+    except StatusError as error:
+        stream.abort(error.status)
+
+
+async def feed(stream: ClientStream, requests: Requests, serialize: Serializer) -> None:
+    """Send what an iterator yields, until it or the call ends."""
+
+    async def send(request: object) -> bool:
+        if stream.status is None:
+            put_request(stream, serialize(request))
+            await stream.drain()
+        return stream.status is None
+
+    async def send_all() -> None:
+        try:
+            if isinstance(requests, AsyncIterable):
+                try:
+                    async for request in requests:
+                        if not await send(request):
+                            return
+                finally:
+                    if close := getattr(requests, "aclose", None):
+                        await close()
+            else:
+                for request in requests:
+                    if not await send(request):
+                        return
+            stream.end()
+        except Exception as error:
+            logger.exception("the request iterator of a call failed")
+            stream.abort(Status(StatusCode.CANCELLED, f"the request iterator raised {error!r}"))
+
+    try:
+        if stream.status is None:
+            await run_interruptibly(send_all(), stream.on_finish)
+    finally:
+        if not stream.ending:
+            stream.abort(Status(StatusCode.CANCELLED, "the request iterator was cancelled"))
+
+
+class Call(grpc.aio.Call):
+    def __init__(
+        self,
+        stream: ClientStream,
+        serialize: Serializer | None,
+        deserialize: Deserializer,
+        abandon: Callable[[ClientStream], None],
+    ) -> None:
+        """``serialize`` is ``None`` unless the caller is to write the requests."""
+        self._stream = stream
+        self._serialize = serialize
+        self._deserialize = deserialize
+        self._abandon = abandon
+
+    def done(self) -> bool:
+        return self._stream.status is not None
+
+    def cancelled(self) -> bool:
+        return self._stream.status is not None and self._stream.status.code is StatusCode.CANCELLED
+
+    def cancel(self) -> bool:
+        running = not self.done()
+        self._stream.abort(_CANCELLED)
+        return running
+
+    def time_remaining(self) -> float | None:
+        return self._stream.time_remaining()
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        if self.done():
+            callback(self)
+        else:
+            self._stream.on_finish.append(partial(callback, self))
+
+    async def initial_metadata(self) -> Metadata:
+        await self._wait_until(lambda: self._stream.initial_metadata is not None)
+        return Metadata(*self._stream.initial_metadata or ())
+
+    async def trailing_metadata(self) -> Metadata:
+        return Metadata(*(await self._status()).metadata)
+
+    async def code(self) -> StatusCode:
+        return (await self._status()).code
+
+    async def details(self) -> str:
+        return (await self._status()).details
+
+    async def debug_error_string(self) -> str:
+        return await self.details()
+
+    async def wait_for_connection(self) -> None:
+        await self._wait_until(lambda: self._stream.carrier is not None)
+        self._raise_if_failed()
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        await checkpoint()
+        while not (self.done() or condition()):
+            await self._stream.changed.wait()
+
+    async def _status(self) -> Status:
+        await checkpoint()
+        while self._stream.status is None:
+            await self._stream.changed.wait()
+        return self._stream.status
+
+    def _raise_if_failed(self) -> None:
+        status = self._stream.status
+        if status is not None and status.code is not StatusCode.OK:
+            initial = Metadata(*self._stream.initial_metadata or ())
+            raise AioRpcError(
+                status.code, initial, Metadata(*status.metadata), status.details, status.details
+            )
+
+    def _fail(self, status: Status) -> None:
+        """Fail the call for what its response holds, even if the server thought it went well."""
+        self._stream.abort(status)
+        self._stream.status = status
+        self._stream.inbox.data.clear()
+        self._raise_if_failed()
+
+    async def _receive(self, *, must_yield: bool) -> Any:
+        try:
+            if must_yield and self._stream.readable:
+                await checkpoint()
+            message = await self._stream.receive()
+        except StatusError as error:
+            self._fail(error.status)
+        except BaseException:
+            self.cancel()
+            raise
+        if message is None:
+            self._raise_if_failed()
+            return EOF
+        try:
+            return self._deserialize(message)
+        except Exception as error:
+            self._fail(Status(StatusCode.INTERNAL, f"the response could not be parsed: {error!r}"))
+
+    def __repr__(self) -> str:
+        status = self._stream.status
+        path = dict(self._stream.target)[b":path"].decode()
+        return f"<{type(self).__name__} {path} ({status.code.name if status else 'running'})>"
+
+
+class _OneResponse(Call):
+    _response: Any = EOF
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._result().__await__()
+
+    async def _result(self) -> Any:
+        response = await self._receive(must_yield=True)
+        while response is not EOF:
+            if self._response is not EOF:
+                self._fail(Status(StatusCode.INTERNAL, "the server sent more than one response"))
+            self._response = response
+            response = await self._receive(must_yield=False)
+        if self._response is EOF:
+            self._fail(Status(StatusCode.INTERNAL, "the server sent no response"))
+        return self._response
+
+
+class _ManyResponses(Call):
+    async def read(self) -> Any:
+        return await self._receive(must_yield=True)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (response := await self._receive(must_yield=True)) is EOF:
+            raise StopAsyncIteration
+        return response
+
+    def __del__(self) -> None:
+        self._abandon(self._stream)
+
+
+class _ManyRequests(Call):
+    async def write(self, request: Any) -> None:
+        stream = self._stream
+        if self._serialize is None:
+            raise grpc.aio.UsageError(
+                "write() cannot be used on a call that has a request iterator"
+            )
+        if stream.ending or self.done():
+            await checkpoint()
+            self._raise_if_failed()
+            raise asyncio.InvalidStateError("the call has ended, or done_writing() was called")
+        put_request(stream, self._serialize(request))
+        try:
+            await stream.drain()
+        except BaseException:
+            self.cancel()
+            raise
+        self._raise_if_failed()
+
+    async def done_writing(self) -> None:
+        if self._serialize is None:
+            raise grpc.aio.UsageError("a call that has a request iterator ends with that iterator")
+        if not self._stream.ending:
+            self._stream.end()
+        await checkpoint()
+
+
+class UnaryUnaryCall(_OneResponse, grpc.aio.UnaryUnaryCall):  # type: ignore[type-arg]
+    pass
+
+
+class UnaryStreamCall(_ManyResponses, grpc.aio.UnaryStreamCall):  # type: ignore[type-arg]
+    pass
+
+
+class StreamUnaryCall(_ManyRequests, _OneResponse, grpc.aio.StreamUnaryCall):  # type: ignore[type-arg]
+    def __del__(self) -> None:
+        if self._serialize is not None and not self._stream.ending:
+            self._abandon(self._stream)
+
+
+class StreamStreamCall(_ManyRequests, _ManyResponses, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
+    pass

@@ -1,0 +1,204 @@
+"""The context that a servicer's method is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn, Self
+
+import grpc.aio
+from anyio import TypedAttributeProvider
+from anyio.lowlevel import checkpoint
+from grpc import Compression, StatusCode
+from grpc.aio import EOF, AbortError, UsageError
+
+from ._headers import AnyMetadata, encode_metadata
+from ._peer import auth_context, identity_key, peer_name
+from ._server_connection import ServerStream
+from ._settings import encoding_for
+from ._status import Metadatum, Status, StatusError
+
+_BY_NUMBER = {code.value[0]: code for code in StatusCode}
+
+
+class Context(grpc.aio.ServicerContext, TypedAttributeProvider):  # type: ignore[type-arg]
+    """As ``grpc.aio``'s, and ``extra()`` gives the attributes of the call's byte stream."""
+
+    def __init__(
+        self,
+        stream: ServerStream,
+        handler: grpc.RpcMethodHandler[Any, Any],
+        metadata: tuple[Metadatum, ...],
+        encoding: bytes | None,
+    ) -> None:
+        self._stream = stream
+        self._handler = handler
+        self._metadata = metadata
+        self._encoding = encoding
+        self._compress_next = True
+        self._code: StatusCode | None = None
+        self._details = ""
+        self._trailing: tuple[Metadatum, ...] = ()
+
+    async def read(self) -> Any:
+        if self._stream.readable:
+            await checkpoint()
+        return await self._receive()
+
+    async def _receive(self) -> Any:
+        try:
+            message = await self._stream.receive()
+        except StatusError as error:
+            self._fail(error.status)
+        self._check_running()
+        if message is None:
+            return EOF
+        deserialize = self._handler.request_deserializer
+        try:
+            return message if deserialize is None else deserialize(message)
+        except Exception as error:
+            self._fail(Status(StatusCode.INTERNAL, f"the request could not be parsed: {error!r}"))
+
+    async def write(self, message: Any) -> None:
+        if self.done():
+            await checkpoint()
+        self._send(message)
+        await self._stream.drain()
+
+    def _send(self, message: Any) -> None:
+        self._check_running()
+        serialize = self._handler.response_serializer
+        data = message if serialize is None else serialize(message)
+        if not self._stream.responded:
+            self._respond(())
+        compress, self._compress_next = self._compress_next, True
+        try:
+            self._stream.put(data, self._encoding if compress else None)
+        except StatusError as error:
+            self._fail(error.status)
+
+    async def send_initial_metadata(self, initial_metadata: AnyMetadata) -> None:
+        await checkpoint()
+        self._check_running()
+        if self._stream.responded:
+            raise UsageError("the initial metadata has already been sent")
+        self._respond(initial_metadata)
+
+    def _respond(self, metadata: AnyMetadata) -> None:
+        fields = encode_metadata(metadata)
+        if self._encoding is not None:
+            accepted = dict(self._stream.request).get(b"grpc-accept-encoding", b"")
+            if self._encoding in map(bytes.strip, accepted.split(b",")):
+                fields.insert(0, (b"grpc-encoding", self._encoding))
+            else:
+                self._encoding = None
+        try:
+            self._stream.respond(fields)
+        except StatusError as error:
+            self._fail(error.status)
+
+    async def abort(
+        self, code: StatusCode, details: str = "", trailing_metadata: AnyMetadata = ()
+    ) -> NoReturn:
+        self.set_code(code)
+        if details:
+            self.set_details(details)
+        if trailing_metadata:
+            self.set_trailing_metadata(trailing_metadata)
+        self._fail(self._status())
+
+    async def abort_with_status(self, status: grpc.Status) -> NoReturn:
+        await self.abort(status.code, status.details, status.trailing_metadata)
+
+    def _fail(self, status: Status) -> NoReturn:
+        """Settle the status, so that it holds even if the servicer catches the exception."""
+        self._stream.conclude(status)
+        raise AbortError(status.details)
+
+    def _check_running(self) -> None:
+        if status := self._stream.status or self._stream.outcome:
+            raise AbortError(f"the call has ended with {status.code.name}: {status.details}")
+
+    def _status(self) -> Status:
+        return Status(self._code or StatusCode.OK, self._details, self._trailing)
+
+    def set_code(self, code: StatusCode) -> None:
+        if not isinstance(code, StatusCode) and code not in _BY_NUMBER:
+            raise ValueError(f"code must be a grpc.StatusCode, not {code!r}")
+        self._code = code if isinstance(code, StatusCode) else _BY_NUMBER[code]
+
+    def code(self) -> Any:
+        return self._code
+
+    def set_details(self, details: str | bytes | None) -> None:
+        text = details.decode(errors="replace") if isinstance(details, bytes) else details
+        self._details = "" if text is None else str(text)
+
+    def details(self) -> str:
+        return self._details
+
+    def set_trailing_metadata(self, trailing_metadata: AnyMetadata) -> None:
+        pairs = tuple(Metadatum(*pair) for pair in trailing_metadata)
+        encode_metadata(pairs)  # So that a mistake is raised here, in the servicer.
+        self._trailing = pairs
+
+    def trailing_metadata(self) -> Any:
+        return self._trailing
+
+    def invocation_metadata(self) -> Any:
+        return self._metadata
+
+    def set_compression(self, compression: Compression) -> None:
+        if self._stream.responded:
+            raise UsageError("compression must be set before the initial metadata is sent")
+        self._encoding = encoding_for(compression)
+
+    def disable_next_message_compression(self) -> None:
+        self._compress_next = False
+
+    def peer(self) -> str:
+        return peer_name(self._stream.connection.transport)
+
+    def auth_context(self) -> dict[str, list[bytes]]:
+        return auth_context(self._stream.connection.transport)
+
+    def peer_identity_key(self) -> str | None:
+        return identity_key(self.auth_context())
+
+    def peer_identities(self) -> list[bytes] | None:
+        key = self.peer_identity_key()
+        return None if key is None else self.auth_context()[key]
+
+    def time_remaining(self) -> Any:
+        return self._stream.time_remaining()
+
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        if self._stream.status is None:
+            self._stream.on_finish.append(partial(callback, self))
+        else:
+            callback(self)
+
+    def cancelled(self) -> bool:
+        return self._stream.status is not None and not self._stream.ending
+
+    def done(self) -> bool:
+        return self._stream.status is not None or self._stream.ending
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        return self._stream.connection.transport.extra_attributes
+
+
+class Requests:
+    """The request iterator of a method that takes a stream."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (request := await self._context.read()) is EOF:
+            raise StopAsyncIteration
+        return request

@@ -1,0 +1,151 @@
+"""Keeps a channel connected while it has calls, and hands them to the connection."""
+
+from __future__ import annotations
+
+import random
+from functools import partial
+
+import anyio
+from anyio.abc import ByteStreamConnectable, TaskGroup
+from grpc import ChannelConnectivity, StatusCode
+
+from ._client_connection import ClientConnection, ClientStream
+from ._connection import SETUP_TIMEOUT, TRANSPORT_ERRORS, describe
+from ._loops import Signal
+from ._settings import Limits
+from ._status import Status
+
+#: Seconds between failed attempts. A new call waits for the next one, so they are short.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+
+
+class Dialer:
+    def __init__(
+        self, connectable: ByteStreamConnectable, limits: Limits, tasks: TaskGroup
+    ) -> None:
+        self.state = ChannelConnectivity.IDLE
+        self.changed = Signal()
+        self._connectable = connectable
+        self._limits = limits
+        self._tasks = tasks
+        self._dialing = anyio.CancelScope()
+        self._wanted = False
+        self._waiting: dict[ClientStream, None] = {}
+        self._current: ClientConnection | None = None
+        #: With the current one, those that are finishing their calls or closing.
+        self._connections: set[ClientConnection] = set()
+        self._settled = Signal()
+        tasks.start_soon(self._run)
+
+    def submit(self, stream: ClientStream) -> None:
+        if stream.status is not None:
+            return
+        if not self._waiting and self._current is not None and self._current.has_room:
+            self._current.open(stream)
+        else:
+            self._enqueue(stream)
+
+    def _enqueue(self, stream: ClientStream) -> None:
+        self._waiting[stream] = None
+        stream.on_finish.append(partial(self._forget, stream))
+        self.changed.notify()
+
+    def _forget(self, stream: ClientStream) -> None:
+        self._waiting.pop(stream, None)
+        self._settled.notify()
+
+    def connect_soon(self) -> None:
+        if not self._wanted and self.state in (
+            ChannelConnectivity.IDLE,
+            ChannelConnectivity.TRANSIENT_FAILURE,
+        ):
+            self._wanted = True
+            self.changed.notify()
+
+    def _on_change(self) -> None:
+        self._settled.notify()
+        connection = self._current
+        if connection is not None and (
+            self._waiting or connection.draining or self.state is not ChannelConnectivity.READY
+        ):
+            self.changed.notify()
+
+    def _enter(self, state: ChannelConnectivity) -> None:
+        if self.state is not ChannelConnectivity.SHUTDOWN:
+            self.state = state
+            self.changed.notify()
+
+    async def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        with self._dialing:
+            while True:
+                while not (self._waiting or self._wanted):
+                    await self.changed.wait()
+                self._wanted = False
+                self._enter(ChannelConnectivity.CONNECTING)
+                try:
+                    connection = await self._connect()
+                except TRANSPORT_ERRORS as error:
+                    self._enter(ChannelConnectivity.TRANSIENT_FAILURE)
+                    failure = Status(
+                        StatusCode.UNAVAILABLE, f"could not connect: {describe(error)}"
+                    )
+                    for stream in [s for s in self._waiting if not s.wait_for_ready]:
+                        stream.abort(failure)
+                    await anyio.sleep(pause * random.uniform(0.8, 1.2))
+                    pause = min(pause * 1.6, _LONGEST_PAUSE)
+                else:
+                    pause = _FIRST_PAUSE
+                    self._enter(ChannelConnectivity.READY)
+                    await self._use(connection)
+                    self._enter(ChannelConnectivity.IDLE)
+
+    async def _connect(self) -> ClientConnection:
+        with anyio.move_on_after(SETUP_TIMEOUT) as timeout:
+            transport = await self._connectable.connect()
+        if timeout.cancelled_caught:
+            raise TimeoutError(f"no answer within {SETUP_TIMEOUT} s")
+        connection = ClientConnection(transport, self._limits, self._on_change, self._enqueue)
+        self._current = connection
+        self._connections.add(connection)
+        self._tasks.start_soon(self._carry, connection)
+        while not (connection.ready or connection.draining):
+            await self.changed.wait()
+        if connection.draining:
+            self._current = None
+            raise ConnectionError(connection.ended or "the server is shutting down")
+        return connection
+
+    async def _use(self, connection: ClientConnection) -> None:
+        while not connection.draining:
+            if self._waiting and connection.has_room:
+                stream = next(iter(self._waiting))
+                del self._waiting[stream]
+                connection.open(stream)
+            else:
+                await self.changed.wait()
+        self._current = None
+
+    async def _carry(self, connection: ClientConnection) -> None:
+        try:
+            await connection.run()
+        finally:
+            self._connections.discard(connection)
+            self._settled.notify()
+
+    async def wait_for_calls(self) -> None:
+        while self._waiting or any(connection.streams for connection in self._connections):
+            await self._settled.wait()
+
+    def close(self) -> None:
+        self._enter(ChannelConnectivity.SHUTDOWN)
+        self._dialing.cancel()
+        status = Status(StatusCode.CANCELLED, "the channel was closed")
+        for stream in list(self._waiting):
+            stream.abort(status)
+        for connection in self._connections:
+            connection.close(status)
+
+    async def wait_closed(self) -> None:
+        while self._connections:
+            await self._settled.wait()

@@ -1,0 +1,141 @@
+"""Metadata, timeouts and statuses as HTTP/2 header fields."""
+
+from __future__ import annotations
+
+import binascii
+import math
+import re
+from base64 import b64decode, b64encode
+from collections.abc import Iterable, Mapping
+from urllib.parse import quote, unquote
+
+from grpc import StatusCode
+
+from ._status import Metadatum, Status, StatusError
+
+Headers = list[tuple[bytes, bytes]]
+AnyMetadata = Iterable[tuple[str, str | bytes]]
+
+CONTENT_TYPE = (b"content-type", b"application/grpc")
+ACCEPT_ENCODING = (b"grpc-accept-encoding", b"identity,deflate,gzip")
+
+#: Fields that belong to gRPC or to HTTP, and so are not metadata.
+_RESERVED = frozenset(
+    b"connection content-length content-type grpc-accept-encoding grpc-encoding grpc-message "
+    b"grpc-status grpc-timeout keep-alive proxy-connection te transfer-encoding upgrade".split()
+)
+_KEY = re.compile(r"[0-9a-z_.-]+")
+_TEXT = re.compile(rb"[ -~]*")
+_TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
+_SECONDS = {b"n": 1e-9, b"u": 1e-6, b"m": 1e-3, b"S": 1, b"M": 60, b"H": 3600}
+_UNESCAPED = bytes(range(0x20, 0x7F)).replace(b"%", b"")
+
+_NUMBERS = {code: b"%d" % code.value[0] for code in StatusCode}
+_CODES = {number: code for code, number in _NUMBERS.items()}
+#: What an answer from something other than a gRPC server, such as a proxy, stands for.
+_HTTP_CODES = {
+    b"400": StatusCode.INTERNAL,
+    b"401": StatusCode.UNAUTHENTICATED,
+    b"403": StatusCode.PERMISSION_DENIED,
+    b"404": StatusCode.UNIMPLEMENTED,
+    **dict.fromkeys([b"429", b"502", b"503", b"504"], StatusCode.UNAVAILABLE),
+}
+
+
+def header_size(headers: Headers) -> int:
+    """Return the size as SETTINGS_MAX_HEADER_LIST_SIZE counts it."""
+    return sum([len(name) + len(value) + 32 for name, value in headers])
+
+
+def encode_metadata(metadata: AnyMetadata | None) -> Headers:
+    if isinstance(metadata, Mapping):
+        raise TypeError("metadata must be pairs of a key and a value: pass the mapping's items()")
+    return [_encode_metadatum(key, value) for key, value in metadata or ()]
+
+
+def _encode_metadatum(key: str, value: str | bytes) -> tuple[bytes, bytes]:
+    if not isinstance(key, str) or not isinstance(value, str | bytes):
+        raise TypeError(
+            "a metadata key must be a str and its value a str or bytes, "
+            f"but {key!r} has a value of type {type(value).__name__}"
+        )
+    if not _KEY.fullmatch(key):
+        raise ValueError(f"the metadata key {key!r} may have only a-z, 0-9, '_', '.' and '-'")
+    name = key.encode()
+    if name in _RESERVED:
+        raise ValueError(f"the metadata key {key!r} is reserved")
+    data = value.encode() if isinstance(value, str) else value
+    if key.endswith("-bin"):
+        return name, b64encode(data).rstrip(b"=")
+    if not _TEXT.fullmatch(data):
+        raise ValueError(f"the value of {key!r} must be printable ASCII, or its key end in '-bin'")
+    return name, data.strip()
+
+
+def decode_metadata(headers: Headers) -> tuple[Metadatum, ...]:
+    metadata = []
+    for name, value in headers:
+        if name in _RESERVED or name.startswith(b":"):
+            continue
+        key = name.decode("latin-1")
+        if not key.endswith("-bin"):
+            metadata.append(Metadatum(key, value.decode("latin-1")))
+            continue
+        try:
+            # A proxy may join a repeated field with commas, and padding is optional.
+            metadata += [Metadatum(key, b64decode(part + b"==")) for part in value.split(b",")]
+        except binascii.Error:
+            raise StatusError(StatusCode.INTERNAL, f"the metadata {key!r} is not base64") from None
+    return tuple(metadata)
+
+
+def encode_timeout(seconds: float) -> bytes:
+    """Round up, so that the server never gives up before the client has.
+
+    Whole milliseconds let calls with the same timeout share an entry in the header table.
+    """
+    for unit in b"m", b"S", b"M", b"H":
+        if (count := seconds / _SECONDS[unit]) <= 99_999_999:
+            return b"%d%b" % (max(1, math.ceil(count)), unit)
+    return b"99999999H"
+
+
+def decode_timeout(value: bytes) -> float:
+    if not (match := _TIMEOUT.fullmatch(value)):
+        raise StatusError(StatusCode.INTERNAL, f"grpc-timeout is malformed: {value[:20]!r}")
+    return int(match[1]) * _SECONDS[match[2]]
+
+
+def encode_status(status: Status) -> Headers:
+    headers = [(b"grpc-status", _NUMBERS[status.code])]
+    if status.details:
+        message = quote(status.details, _UNESCAPED, errors="replace")
+        # HTTP/2 allows no space at either end of a value.
+        headers.append((b"grpc-message", re.sub(r"^ | $", "%20", message).encode()))
+    return headers + encode_metadata(status.metadata) if status.metadata else headers
+
+
+def decode_status(headers: Headers) -> Status:
+    fields = dict(headers)
+    if (number := fields.get(b"grpc-status")) is None:
+        return Status(StatusCode.UNKNOWN, "the server ended the call without a grpc-status")
+    details = unquote(fields.get(b"grpc-message", b"").decode(errors="replace"))
+    return Status(_CODES.get(number, StatusCode.UNKNOWN), details, decode_metadata(headers))
+
+
+def is_grpc(fields: Mapping[bytes, bytes]) -> bool:
+    kind = fields.get(b"content-type", b"")
+    return kind == b"application/grpc" or kind.startswith(
+        (b"application/grpc+", b"application/grpc;")
+    )
+
+
+def check_response(fields: Mapping[bytes, bytes]) -> None:
+    """Raise unless these first headers of a response come from a gRPC server."""
+    http_status = fields.get(b":status", b"")
+    if b"grpc-status" not in fields and not (http_status == b"200" and is_grpc(fields)):
+        raise StatusError(
+            _HTTP_CODES.get(http_status, StatusCode.UNKNOWN),
+            f"the answer is not gRPC: it has the HTTP status {http_status.decode('latin-1')} and "
+            f"the content type {fields.get(b'content-type', b'').decode('latin-1')!r}",
+        )

@@ -1,0 +1,153 @@
+"""The server's end of an HTTP/2 connection."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+import anyio
+from anyio.abc import ByteStream, TaskGroup
+from grpc import StatusCode
+from h2 import events
+from h2.errors import ErrorCodes
+from h2.settings import SettingCodes
+
+from ._connection import Connection
+from ._frames import LAST_STREAM_ID, GoAway
+from ._headers import ACCEPT_ENCODING, CONTENT_TYPE, Headers, encode_status
+from ._settings import Limits
+from ._status import Status, StatusError
+from ._stream import Stream
+
+_RESPONSE = [(b":status", b"200"), CONTENT_TYPE, ACCEPT_ENCODING]
+_FAREWELL_PING = b"farewell"
+#: Seconds to wait for the answer to that ping.
+_FAREWELL_TIMEOUT = 1
+
+
+class ServerStream(Stream):
+    def __init__(self, connection: ServerConnection, limits: Limits, request: Headers) -> None:
+        super().__init__(limits)
+        self.connection = connection
+        self.request = request
+        self.response = _RESPONSE
+        self.responded = False
+        #: The status to send after the outbox.
+        self.outcome: Status | None = None
+        #: What to call if the call ends before its servicer has given a status.
+        self.interruptions: list[Callable[[], object]] = []
+
+    def respond(self, fields: Headers) -> None:
+        self.connection.send_headers(self.id, self.response + fields)
+        self.responded = True
+
+    def conclude(self, status: Status) -> None:
+        if not self.ending and self.status is None:
+            self.outcome = status
+            self.end()
+
+    def finish(self, status: Status) -> None:
+        super().finish(status)
+        if not self.ending:
+            for interrupt in self.interruptions:
+                interrupt()
+
+
+class ServerConnection(Connection[ServerStream]):
+    def __init__(
+        self,
+        transport: ByteStream,
+        limits: Limits,
+        max_streams: int,
+        tasks: TaskGroup,
+        handler: Callable[[ServerStream], Awaitable[None]],
+    ) -> None:
+        settings = {SettingCodes.MAX_CONCURRENT_STREAMS: max_streams}
+        super().__init__(transport, limits, settings, is_client=False)
+        # h2 would end the connection, though a client may exceed the limit before it hears of it.
+        del self.h2.local_settings[SettingCodes.MAX_CONCURRENT_STREAMS]
+        self._limits = limits
+        self._max_streams = max_streams
+        self._tasks = tasks
+        self._handler = handler
+        self._arrived: list[ServerStream] = []
+        self._running = 0
+        self._farewell: anyio.CancelScope | None = None
+
+    def drain(self) -> None:
+        """Have the client make no more calls here, and end with the last of those it has made."""
+        if self._farewell is None and not self.ended:
+            self._farewell = anyio.move_on_after(_FAREWELL_TIMEOUT)
+            self._tasks.start_soon(self._say_farewell, self._farewell)
+
+    async def _say_farewell(self, waiting: anyio.CancelScope) -> None:
+        # Calls may be on their way. Once the ping is answered, all of those have arrived.
+        if not self.ended:
+            self.go_away(LAST_STREAM_ID)
+            self.h2.ping(_FAREWELL_PING)
+            with waiting:
+                await anyio.sleep_forever()
+        if not self.ended:
+            self.go_away(self.h2.highest_inbound_stream_id)
+            self.draining = True
+            self._end_if_drained()
+
+    def abort(self, stream: ServerStream, status: Status) -> None:
+        start = [] if stream.responded else stream.response
+        try:
+            self.send_headers(stream.id, start + encode_status(status), end=True)
+        except StatusError as error:
+            status = error.status
+            self.h2.send_headers(stream.id, start + encode_status(status), end_stream=True)
+            self._has_work.notify()
+        stream.sent_end = True
+        self._release(stream, ErrorCodes.NO_ERROR)
+        stream.finish(status)
+
+    def _send_last(self, stream: ServerStream, data: bytes) -> None:
+        if data:
+            self.h2.send_data(stream.id, data)
+        assert stream.outcome is not None
+        self.abort(stream, stream.outcome)
+
+    def _on_event(self, event: events.Event | GoAway) -> None:
+        if isinstance(event, events.RequestReceived):
+            self._admit(event.stream_id, event.headers)
+        elif isinstance(event, events.PingAckReceived):
+            if self._farewell is not None and event.ping_data == _FAREWELL_PING:
+                self._farewell.cancel()
+        elif (stream := self.streams.get(getattr(event, "stream_id", 0))) is None:
+            return
+        elif isinstance(event, events.StreamEnded):
+            stream.received_end = True
+            stream.changed.notify()
+        elif isinstance(event, events.StreamReset):
+            stream.sent_end = stream.received_end = True
+            self._release(stream, ErrorCodes.CANCEL)
+            stream.finish(Status(StatusCode.CANCELLED, "the client cancelled the call"))
+
+    def _admit(self, stream_id: int, request: Headers) -> None:
+        # Handlers are counted too, since one may be slow to notice that its call was cancelled.
+        limit = self._max_streams
+        if self.draining or len(self.streams) >= limit or self._running >= 2 * limit:
+            self.h2.reset_stream(stream_id, ErrorCodes.REFUSED_STREAM)
+            return
+        stream = self.streams[stream_id] = ServerStream(self, self._limits, request)
+        stream.id = stream_id
+        stream.carrier = self
+        self._arrived.append(stream)
+
+    def _after_input(self) -> None:
+        # Only now, so that a call which was reset in the same breath costs no task.
+        for stream in self._arrived:
+            if stream.status is None:
+                self._running += 1
+                self._tasks.start_soon(self._run_handler, stream)
+        self._arrived.clear()
+        if self.ended and self._farewell is not None:
+            self._farewell.cancel()
+
+    async def _run_handler(self, stream: ServerStream) -> None:
+        try:
+            await self._handler(stream)
+        finally:
+            self._running -= 1

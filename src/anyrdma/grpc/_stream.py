@@ -1,0 +1,138 @@
+"""One call's HTTP/2 stream, as both a client and a server see it."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import anyio
+from anyio.lowlevel import checkpoint
+from grpc import StatusCode
+
+from ._loops import Signal
+from ._messages import Inbox, Outbox
+from ._settings import Limits
+from ._status import Status, StatusError
+
+logger = logging.getLogger("anyrdma.grpc")
+
+#: A writer waits while more than this of what it wrote is unsent.
+_HIGH_WATER = 64 << 10
+
+
+class Carrier(Protocol):
+    """What a stream asks of its connection."""
+
+    def schedule(self, stream: Any) -> None: ...
+    def grant(self, stream: Any, size: int) -> None: ...
+    def abort(self, stream: Any, status: Status) -> None: ...
+
+
+class Stream:
+    def __init__(self, limits: Limits) -> None:
+        self.carrier: Carrier | None = None
+        self.id = 0
+        self.deadline = math.inf
+        self.inbox = Inbox(limits.max_receive)
+        self.outbox = Outbox(limits.max_send)
+        #: Nothing more will be put in the outbox.
+        self.ending = False
+        #: Whether END_STREAM has passed, in each direction.
+        self.sent_end = self.received_end = False
+        #: Set once the call is over. Messages that came before that can still be read.
+        self.status: Status | None = None
+        self.on_finish: list[Callable[[], object]] = []
+        self.changed = Signal()
+        self._window = limits.window
+        #: How much more the peer has been allowed to send.
+        self._credit = limits.window
+
+    def deliver(self, data: bytes, padded_size: int) -> None:
+        self.inbox.data += data
+        self._credit -= padded_size
+        self._top_up()
+        if self.readable:
+            self.changed.notify()
+
+    def _top_up(self) -> None:
+        """Let the peer send the message that is next to be read, and one window beyond it."""
+        if self.carrier is not None and not self.received_end:
+            due = self.inbox.needed() + self._window - len(self.inbox.data) - self._credit
+            if due >= self._window // 2:
+                due = min(due, (1 << 30) - self._credit)
+                if due > 0:
+                    self._credit += due
+                    self.carrier.grant(self, due)
+
+    @property
+    def readable(self) -> bool:
+        inbox = self.inbox
+        return self.received_end or self.status is not None or len(inbox.data) >= inbox.needed()
+
+    async def receive(self) -> bytes | None:
+        """Return the next message, or ``None`` after the last. It yields only if it must wait."""
+        while not self.readable:
+            await self.changed.wait()
+        inbox = self.inbox
+        if len(inbox.data) >= inbox.needed():
+            message = inbox.take()
+            self._top_up()
+            return message
+        if inbox.data and (self.status is None or self.status.code is StatusCode.OK):
+            raise StatusError(StatusCode.INTERNAL, "the peer stopped in the middle of a message")
+        return None
+
+    def put(self, message: bytes, encoding: bytes | None) -> None:
+        self.outbox.put(message, encoding)
+        if self.carrier is not None:
+            self.carrier.schedule(self)
+
+    async def drain(self) -> None:
+        """Let what was put go out, and wait while the peer is too far behind."""
+        if self.outbox.size <= _HIGH_WATER:
+            await checkpoint()
+        while self.outbox.size > _HIGH_WATER:
+            await self.changed.wait()
+
+    def take_output(self, most: int) -> bytes:
+        was_full = self.outbox.size > _HIGH_WATER
+        data = self.outbox.take(most)
+        if was_full and self.outbox.size <= _HIGH_WATER:
+            self.changed.notify()
+        return data
+
+    def end(self) -> None:
+        """End this direction, after what is in the outbox."""
+        self.ending = True
+        if self.carrier is not None:
+            self.carrier.schedule(self)
+
+    def abort(self, status: Status) -> None:
+        """End the call now, in both directions, unless it is over."""
+        if self.status is None:
+            self.inbox.data.clear()
+            if self.carrier is None:
+                self.finish(status)
+            else:
+                self.carrier.abort(self, status)
+
+    def finish(self, status: Status) -> None:
+        self.status = status
+        self.carrier = None
+        self.outbox.clear()
+        self.changed.notify()
+        callbacks, self.on_finish = self.on_finish, []
+        for callback in callbacks:
+            run_callback(callback)
+
+    def time_remaining(self) -> float | None:
+        return None if self.deadline == math.inf else max(0, self.deadline - anyio.current_time())
+
+
+def run_callback(callback: Callable[[], object]) -> None:
+    try:
+        callback()
+    except Exception:
+        logger.exception("a callback for the end of a call failed")
