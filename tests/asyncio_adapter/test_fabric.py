@@ -103,6 +103,7 @@ async def test_a_scoped_fabric_serves_too_and_ends_its_server(target):
     assert not server.is_serving()
 
 
+@host
 async def test_private_fabrics_end_with_their_users(target, monkeypatch):
     monkeypatch.setenv("ANYRDMA_PROVIDER", target.provider)
 

@@ -21,8 +21,8 @@ _Data = bytes | bytearray | memoryview
 
 _HIGH_WATER = 64 * 1024
 _LARGEST_READ = 256 * 1024
-#: Long writes go in pieces, so that the buffer is seen to drain and TLS holds little at a time.
-_LARGEST_SEND = 1024 * 1024
+#: TLS encrypts the whole of a send before any of it leaves.
+_LARGEST_TLS_SEND = 256 * 1024
 #: Up to this size, copying writes together costs less than a message for each.
 _LARGEST_JOIN = 64 * 1024
 
@@ -54,7 +54,7 @@ class Transport(asyncio.Transport):
         self._reading = asyncio.Event()
         self._reading.set()
 
-        self._unsent: deque[bytes | memoryview] = deque()
+        self._unsent: deque[bytes] = deque()
         self._unsent_size = 0
         self._low, self._high = _HIGH_WATER // 4, _HIGH_WATER
         self._writing_paused = False
@@ -241,6 +241,9 @@ class Transport(asyncio.Transport):
                 await reading.wait()
             elif self._held:
                 self._deliver()
+                if not (self._held or self._unsent):
+                    # A task that this woke may reply, and should get to before we poll again.
+                    await asyncio.sleep(0)
             elif at_end:
                 # TLS has no half-closed state in asyncio.
                 if not self._call("eof_received") or self._tls is not None:
@@ -349,7 +352,11 @@ class Transport(asyncio.Transport):
     async def _send_some(self) -> None:
         data = _take(self._unsent)
         try:
-            await self._stream.send(data)  # type: ignore[arg-type]  # TLS takes any buffer too
+            if self._tls is None:
+                await self._raw.send(data)
+            else:
+                for start in range(0, len(data), _LARGEST_TLS_SEND):
+                    await self._stream.send(data[start : start + _LARGEST_TLS_SEND])
         except anyio.BrokenResourceError:
             # What the peer sent before it closed is here already, and often says why it did.
             while self.is_reading() and self._reader is not None and not self._reader.done():
@@ -363,15 +370,10 @@ class Transport(asyncio.Transport):
                 self._call("resume_writing")
 
 
-def _take(unsent: deque[bytes | memoryview]) -> bytes | memoryview:
+def _take(unsent: deque[bytes]) -> bytes:
     """Remove and return what to send next."""
-    data = unsent.popleft()
-    size = len(data)
-    if size > _LARGEST_SEND:
-        view = memoryview(data)
-        unsent.appendleft(view[_LARGEST_SEND:])
-        return view[:_LARGEST_SEND]
-    parts = [data]
+    parts = [unsent.popleft()]
+    size = len(parts[0])
     while unsent and (size := size + len(unsent[0])) <= _LARGEST_JOIN:
         parts.append(unsent.popleft())
-    return data if len(parts) == 1 else b"".join(parts)
+    return b"".join(parts)
