@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
+import host_grpc as rpc
 import host_workloads as work
-from host_trial import Trial
+from host_trial import Trial, TwoProcesses
 from host_workloads import MIB, PAGE
 
 TCP = "anyio TCP"
@@ -15,8 +16,8 @@ TCP = "anyio TCP"
 class Case:
     #: A name and a unit for each figure that the trials return.
     figures: dict[str, str]
-    ours: Trial
-    peer: Trial
+    ours: TwoProcesses
+    peer: TwoProcesses
     peer_name: str = TCP
     target: float | None = None
     better: Literal["lower", "higher"] = "lower"
@@ -52,6 +53,14 @@ def footprint(count: int) -> Case:
     figures = {f"{name} per stream at {count:,}": unit for name, unit in units.items()}
     trial = Trial(work.echo, partial(work.footprint, count=count))
     return replace(beside_tcp(figures, trial), timed=False)
+
+
+def grpc_cases(key: str, figures: dict[str, str], workload: rpc.Workload) -> dict[str, Case]:
+    ours = rpc.Anyrdma(workload)
+    return {
+        f"{key}-grpclib": Case(figures, ours, rpc.Grpclib(workload), "grpclib", 1.0, "higher"),
+        f"{key}-grpcio": Case(figures, ours, rpc.Grpcio(workload), "grpc.aio", None, "higher"),
+    }
 
 
 ROUND_TRIP = Trial(work.echo, work.round_trip)
@@ -94,4 +103,7 @@ CASES = {
     "scale-pages": Case(
         {"40,960 pages in one write_batch": "µs/page"}, pages(40960), pages(4096), "4,096 pages"
     ),
+    **grpc_cases("unary", {"gRPC, one 64 B call at a time": "per s"}, rpc.unary),
+    **grpc_cases("unary-32", {"gRPC, 32 calls at a time": "per s"}, partial(rpc.unary, tasks=32)),
+    **grpc_cases("streaming", {"gRPC, a stream of 1 MiB messages": "GB/s"}, rpc.streaming),
 }

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import resource
 import signal
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -24,14 +25,17 @@ Handler = Callable[[ByteStream], Awaitable[None]]
 Figures = tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class Trial:
-    """What each end does, and over what."""
-
-    handler: Handler
-    client: Callable[[Connect], Awaitable[Figures]]
-    transport: Literal["soft", "tcp"] = "soft"
+@dataclass(frozen=True, kw_only=True)
+class TwoProcesses(ABC):
     one_core: bool = False
+
+    @abstractmethod
+    async def _serve(self, pipe: Pipe) -> None:
+        """Send the port, and serve."""
+
+    @abstractmethod
+    async def _drive(self, pipe: Pipe, port: int) -> None:
+        """Measure, and :func:`report`."""
 
     def run(self, backend: str) -> Figures:
         # Forking saves the imports, which take longer than most trials.
@@ -70,6 +74,20 @@ class Trial:
         bytes(24 << 20)
         anyio.run(end, *arguments, backend=backend)
 
+
+def report(pipe: Pipe, figures: Figures) -> None:
+    pipe.send(figures)
+    signal.pause()  # Blocks the loop, so that the server's end goes unnoticed.
+
+
+@dataclass(frozen=True)
+class Trial(TwoProcesses):
+    """What each end of a stream does, and over what."""
+
+    handler: Handler
+    client: Callable[[Connect], Awaitable[Figures]]
+    transport: Literal["soft", "tcp"] = "soft"
+
     @asynccontextmanager
     async def _listen(self) -> AsyncIterator[Listener[Any]]:
         if self.transport == "tcp":
@@ -85,12 +103,9 @@ class Trial:
             await listener.serve(self.handler)
 
     async def _drive(self, pipe: Pipe, port: int) -> None:
-        async def report(connect: Connect) -> None:
-            pipe.send(await self.client(connect))
-            signal.pause()  # Blocks the loop, so that the server's end goes unnoticed.
-
         if self.transport == "tcp":
-            await report(partial(anyio.connect_tcp, HOST, port))  # It sets TCP_NODELAY.
+            # It sets TCP_NODELAY.
+            report(pipe, await self.client(partial(anyio.connect_tcp, HOST, port)))
         else:
             async with anyrdma.open_fabric("soft") as fabric:
-                await report(partial(fabric.connect, HOST, port))
+                report(pipe, await self.client(partial(fabric.connect, HOST, port)))
