@@ -41,7 +41,9 @@ async def main(host: str) -> None:
         tasks.start_soon(listener.serve, serve_http)
         url = httpx2.URL(scheme="http", host=host, port=listener.extra(SocketAttribute.local_port))
 
-        async with httpx2.AsyncClient(transport=anyrdma.http.Transport(fabric)) as client:
+        # The first connection also sets up the device, which is slow on an emulated machine.
+        transport = anyrdma.http.Transport(fabric)
+        async with httpx2.AsyncClient(transport=transport, timeout=60) as client:
             for _ in range(2):
                 response = await client.get(url)
                 print(response.http_version, response.status_code, response.text)
