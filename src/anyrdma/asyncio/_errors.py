@@ -21,8 +21,6 @@ def os_errors() -> Iterator[None]:
         message = str(error) or "the connection was lost"
         if isinstance(error.__cause__, BrokenPipeError):
             raise BrokenPipeError(errno.EPIPE, message) from error
-        if isinstance(error.__cause__, TimeoutError):
-            raise TimeoutError(errno.ETIMEDOUT, message) from error
         raise ConnectionResetError(errno.ECONNRESET, message) from error
 
 
