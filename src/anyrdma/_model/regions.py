@@ -28,8 +28,21 @@ _allocate = object.__new__
 def flat_view(buffer: Buffer) -> memoryview:
     """Return the memory of any contiguous buffer as bytes, without a copy."""
     try:
-        # Unlike memoryview.cast, this takes every element type, and Fortran order.
-        return PickleBuffer(buffer).raw()
+        if type(buffer) is not memoryview:
+            # Unlike memoryview.cast, this takes Fortran order.
+            return PickleBuffer(buffer).raw()
+        # That would hold an export of the memoryview itself, and before Python 3.13 the garbage
+        # collector crashes on a cycle that has both, such as a traceback's.
+        if not buffer.nbytes:
+            return memoryview(b"" if buffer.readonly else bytearray())
+        if buffer.c_contiguous:
+            return buffer.cast("B")
+        if not buffer.f_contiguous:
+            raise BufferError
+        whole = PickleBuffer(buffer.obj).raw()
+        if len(whole) != buffer.nbytes:
+            raise BufferError
+        return whole.toreadonly() if buffer.readonly else whole
     except TypeError:
         raise TypeError(
             f"expected a buffer such as bytes, bytearray, mmap or a NumPy array, "
