@@ -1,7 +1,10 @@
 """The public names are a promise, so a change to them must be deliberate."""
 
+import importlib
 import subprocess
 import sys
+
+import pytest
 
 import anyrdma
 
@@ -15,11 +18,23 @@ PUBLIC = """
     LinkLayer PortInfo PortState PreparedConnection ProviderChoice Transport choose_provider devices
     exchange_endpoints ConnectionStatistics StreamStatistics
 """
+ADAPTERS = {
+    "asyncio": """Server StartedFabric create_connection create_server open_connection start_fabric
+        start_server""",
+    "grpc": "Channel Server open_channel",
+    "http": "Transport",
+    "testing": "connection_pair stream_pair",
+}
 
 
 def test_the_public_names_are_these():
     assert sorted(anyrdma.__all__) == sorted(PUBLIC.split())
-    assert sorted(anyrdma.testing.__all__) == ["connection_pair", "stream_pair"]
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapters_public_names_are_these(name):
+    module = importlib.import_module(f"anyrdma.{name}")
+    assert sorted(module.__all__) == sorted(ADAPTERS[name].split())
 
 
 def test_every_public_name_is_documented():
