@@ -4,6 +4,7 @@ Each line of input is a method of Peer and its arguments, in JSON. Each gets a l
 """
 
 import asyncio
+import gc
 import inspect
 import json
 import sys
@@ -58,7 +59,9 @@ class Peer:
         return await self.resume()
 
     async def resume(self):
-        return await anext(self.steps, None)
+        step = await anext(self.steps, None)
+        gc.collect()  # A finished call keeps its connection open until it is collected.
+        return step
 
     async def _steps(self, name, reopen, repeats):
         case = getattr(cases, name, None) or getattr(service_cases, name)
@@ -84,4 +87,5 @@ async def main():
 
 
 if __name__ == "__main__":
+    gc.freeze()
     asyncio.run(main())

@@ -11,19 +11,22 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("name", CASES)
-async def test_each_case_passes(target, name):
+async def test_each_case_passes(target, name, anyio_backend):
     async with listening(target) as (fabric, listener, port), our_server(listener):
         await run_cases(fabric.connectable(target.host, port), [name])
 
 
-async def test_all_cases_pass_on_one_channel(target):
+# The lab has time for one loop without TLS, and the other with it.
+@pytest.mark.parametrize("anyio_backend", ["asyncio", pytest.param("trio", marks=pytest.mark.host)])
+async def test_all_cases_pass_on_one_channel(target, anyio_backend):
     async with listening(target) as (fabric, listener, port), our_server(listener):
-        await run_cases(fabric.connectable(target.host, port), CASES, repeats=4)
+        await run_cases(fabric.connectable(target.host, port), CASES, repeats=3)
 
 
-async def test_cases_pass_under_mutual_tls(target):
-    names = ["ping_pong", "cancel_after_first_response"] if target.slow else CASES
+@pytest.mark.parametrize("anyio_backend", [pytest.param("asyncio", marks=pytest.mark.host), "trio"])
+async def test_all_cases_pass_under_mutual_tls(target, anyio_backend):
     server_context, client_context = tls_contexts("server.test", mutual=True, alpn=["h2"])
     async with (
         listening(target) as (fabric, listener, port),
@@ -34,6 +37,6 @@ async def test_cases_pass_under_mutual_tls(target):
             hostname="server.test",
             ssl_context=client_context,
         )
-        await run_cases(connectable, names, repeats=4)
+        await run_cases(connectable, CASES, repeats=3)
         async with our_client(connectable) as client:
             await mutual_authentication(client)

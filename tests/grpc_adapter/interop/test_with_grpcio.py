@@ -1,6 +1,7 @@
 """Our client and our server against real grpcio, over TCP."""
 
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 import pytest
@@ -43,16 +44,18 @@ async def grpcio_server(grpcio, credentials=None):
         await grpcio("stop")
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("name", CASES)
-async def test_our_server_passes_each_case(grpcio, name):
+async def test_our_server_passes_each_case(grpcio, name, anyio_backend):
     listener, port = await listen()
     async with our_server(tap := Tap(listener)):
         await grpcio("run", name, port, None, REPEATS)
     tap.check(FLAGS.get(name))
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 @pytest.mark.parametrize("name", CASES)
-async def test_our_client_passes_each_case(grpcio, name):
+async def test_our_client_passes_each_case(grpcio, name, anyio_backend):
     async with grpcio_server(grpcio) as port:
         await run_cases(tcp(port), [name])
 
@@ -62,10 +65,11 @@ async def test_our_server_passes_under_mutual_tls(grpcio):
     context, _ = tls_contexts(mutual=True, alpn=["h2"], authority=authority)
     credentials = pems(authority, "client.test")
     listener, port = await listen()
-    async with our_server(TLSListener(listener, context)):
+    async with our_server(tap := Tap(TLSListener(listener, context))):
         await grpcio("run", "refusal", port, pems(authority, "client.test", trustme.CA()))
         for name in *CASES, "mutual_authentication":
             await grpcio("run", name, port, credentials, 4)
+            tap.check(FLAGS.get(name))
 
 
 async def test_our_client_passes_under_mutual_tls(grpcio):
@@ -75,9 +79,9 @@ async def test_our_client_passes_under_mutual_tls(grpcio):
         impostor = TLSConnectable(tcp(port), hostname="other.test", ssl_context=context)
         async with our_client(impostor) as client:
             await cases.refusal(client)
-        connectable = TLSConnectable(tcp(port), hostname="server.test", ssl_context=context)
-        await run_cases(connectable, CASES, repeats=4)
-        async with our_client(connectable) as client:
+        secure = partial(TLSConnectable, tcp(port), hostname="server.test", ssl_context=context)
+        await run_cases(secure(standard_compatible=False), CASES, repeats=4)
+        async with our_client(secure()) as client:
             await cases.mutual_authentication(client)
 
 
