@@ -4,10 +4,11 @@ try:
     from ._channel import Channel, open_channel
     from ._server import Server
 except ModuleNotFoundError as _error:
-    if _error.name not in ("grpc", "h2"):
+    _name = (_error.name or "").partition(".")[0]
+    if _name not in ("grpc", "h2"):
         raise
     raise ModuleNotFoundError(
-        f"anyrdma.grpc needs {_error.name}. Run: pip install 'anyrdma[grpc]'", name=_error.name
+        f"anyrdma.grpc needs {_name}. Run: pip install 'anyrdma[grpc]'", name=_name
     ) from _error
 
 __all__ = ["Channel", "Server", "open_channel"]

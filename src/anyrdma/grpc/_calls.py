@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterable, Callable, Generator, Iterable
+from contextlib import suppress
 from functools import partial
+from inspect import isasyncgen
 from typing import Any, Self
 
 import grpc.aio
@@ -48,8 +50,8 @@ async def feed(stream: ClientStream, requests: Requests, serialize: Serializer) 
                         if not await send(request):
                             return
                 finally:
-                    if close := getattr(requests, "aclose", None):
-                        await close()
+                    if isasyncgen(requests):  # Anything else may be meant for another call too.
+                        await requests.aclose()
             else:
                 for request in requests:
                     if not await send(request):
@@ -62,6 +64,9 @@ async def feed(stream: ClientStream, requests: Requests, serialize: Serializer) 
     try:
         if stream.status is None:
             await run_interruptibly(send_all(), stream.on_finish)
+    except* Exception:
+        # On trio an error can come in one group with a cancellation, which send_all lets by.
+        logger.exception("the request iterator of a call failed")
     finally:
         if not stream.ending:
             stream.abort(Status(StatusCode.CANCELLED, "the request iterator was cancelled"))
@@ -176,6 +181,13 @@ class _OneResponse(Call):
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._result().__await__()
+
+    async def _status(self) -> Status:
+        # The response has a say in the status, and one that is too long holds up the trailers.
+        await self._wait_until(lambda: self._stream.readable)
+        with suppress(AioRpcError):
+            await self._result()
+        return await super()._status()
 
     async def _result(self) -> Any:
         response = await self._receive(must_yield=True)

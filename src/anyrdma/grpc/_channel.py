@@ -19,7 +19,7 @@ from ._calls import Deserializer, Serializer, feed, put_request
 from ._client_connection import ClientStream
 from ._deadlines import Deadlines
 from ._dialer import Dialer
-from ._headers import ACCEPT_ENCODING, CONTENT_TYPE, AnyMetadata, encode_metadata
+from ._headers import ACCEPT_ENCODING, CONTENT_TYPE, AnyMetadata, encode_metadata, encode_name
 from ._loops import scheduler
 from ._settings import DEFAULT_MAX_MESSAGE, DEFAULT_WINDOW, Limits, check_limits, encoding_for
 
@@ -153,7 +153,10 @@ class _Method:
         deserialize: Deserializer | None,
     ) -> None:
         self._channel = channel
-        self._target = [(b":path", path.encode()), (b":authority", channel._authority)]
+        self._target = [
+            (b":path", encode_name("method", path)),
+            (b":authority", channel._authority),
+        ]
         self._serialize = serialize or _unchanged
         self._deserialize = deserialize or _unchanged
 
@@ -272,21 +275,26 @@ async def open_channel(
             f"not {connectable!r}"
         )
     limits = check_limits(max_receive_message_length, max_send_message_length, window)
-    settings = limits, authority.encode("ascii"), encoding_for(compression)
+    settings = limits, encode_name("authority", authority), encoding_for(compression)
+    failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as tasks:
             channel = Channel(connectable, tasks, *settings)
             try:
                 yield channel
                 await channel.close()
+            except Exception as error:
+                failure = error  # If it is a group, trio hands back a copy.
+                raise
             finally:
                 channel._closed = True
                 channel._dialer.close()
                 tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        errors = [e for e in group.exceptions if not isinstance(e, anyio.get_cancelled_exc_class())]
+        if len(errors) != 1:
             raise
-        failure = group.exceptions[0]
+        failure = errors[0] if failure is None else failure
     else:
         return
     # Raised out here, so that the group does not become its context.

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import anyio
 from anyio.abc import ByteStream
-from anyio.streams.tls import TLSAttribute
 from grpc import StatusCode
 from h2 import events
 from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
 
 from ._connection import Connection
@@ -59,8 +59,7 @@ class ClientConnection(Connection[ClientStream]):
         super().__init__(transport, limits, {SettingCodes.ENABLE_PUSH: 0}, is_client=True)
         self._on_change = on_change
         self._on_refusal = on_refusal
-        secure = transport.extra(TLSAttribute.ssl_object, None) is not None
-        self._start = [(b":method", b"POST"), (b":scheme", b"https" if secure else b"http")]
+        self._start = [(b":method", b"POST"), (b":scheme", b"https" if self._secure else b"http")]
 
     @property
     def has_room(self) -> bool:
@@ -95,7 +94,10 @@ class ClientConnection(Connection[ClientStream]):
         self._on_change()
 
     def _send_last(self, stream: ClientStream, data: bytes) -> None:
-        self.h2.send_data(stream.id, data, end_stream=True)
+        if data:
+            self.h2.send_data(stream.id, data, end_stream=True)
+        else:
+            self.h2.end_stream(stream.id)  # Unlike send_data, it works when the window is negative.
         stream.sent_end = True
 
     def _after_input(self) -> None:
@@ -108,6 +110,8 @@ class ClientConnection(Connection[ClientStream]):
                 if refused.carrier is not None:
                     self._refused(refused)
             self._end_if_drained()
+        elif isinstance(event, events.RequestReceived):
+            raise ProtocolError("it sent a request to a client")
         elif (stream := self.streams.get(getattr(event, "stream_id", 0))) is None:
             return
         elif isinstance(event, events.ResponseReceived | events.TrailersReceived):

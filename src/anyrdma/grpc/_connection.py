@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import anyio
 from anyio.abc import ByteStream
+from anyio.streams.tls import TLSAttribute
 from grpc import StatusCode
 from h2 import events
 from h2.config import H2Configuration
@@ -33,6 +34,8 @@ _S = TypeVar("_S", bound=Stream)
 #: Seconds for a peer to send its settings, and for a connection that is over to close politely.
 SETUP_TIMEOUT = 20
 _CLOSE_TIMEOUT = 2
+#: Closing TLS waits for the peer's close_notify, which a grpcio server never sends.
+_CLOSE_NOTIFY_TIMEOUT = 0.1
 #: It is renewed on arrival, so that one stalled call cannot hold up the others. The streams' own
 #: windows are what bound memory.
 _CONNECTION_WINDOW = 1 << 30
@@ -74,6 +77,7 @@ class Connection(ABC, Generic[_S]):
         #: Why it ended, once it has.
         self.ended: str | None = None
         self._is_client = is_client
+        self._secure = transport.extra(TLSAttribute.ssl_object, None) is not None
         self._splitter = FrameSplitter(expects_preface=not is_client)
         self._sending: dict[int, _S] = {}
         self._output: list[bytes] = []
@@ -134,8 +138,18 @@ class Connection(ABC, Generic[_S]):
                     # would reset it, and could destroy the last response.
                     if self._is_client and self.ended:
                         tasks.cancel_scope.cancel()
+                    elif self.ended and not self._secure:
+                        # An idle grpcio client ignores GOAWAY, but answers this by closing.
+                        with suppress(RuntimeError, *TRANSPORT_ERRORS):  # Unsupported, or gone.
+                            await self.transport.send_eof()
+                if self._is_client and self._secure:
+                    self._patience.deadline = anyio.current_time() + _CLOSE_NOTIFY_TIMEOUT
                 with suppress(*TRANSPORT_ERRORS):
                     await self.transport.aclose()
+        except* Exception as group:
+            # Whatever a peer provokes in h2 or in the transport must not reach other connections.
+            logger.exception("a connection failed unexpectedly")
+            self._end(f"the connection failed: {group.exceptions[0]!r}")
         finally:
             timed_out = self._patience.cancelled_caught and not self.ready
             self._end("the peer sent no HTTP/2 settings" if timed_out else "the connection closed")
@@ -185,6 +199,8 @@ class Connection(ABC, Generic[_S]):
             if not self.ready and not self._closing:
                 self._patience.deadline = math.inf
             self.ready = True
+            if self.h2.encoder.header_table_size > MAX_HEADERS:
+                self.h2.encoder.header_table_size = MAX_HEADERS  # h2 would keep up to 4 GiB.
             for stream in self.streams.values():
                 self._resume(stream)
         else:

@@ -12,7 +12,7 @@ from anyio.lowlevel import checkpoint
 from grpc import Compression, StatusCode
 from grpc.aio import EOF, AbortError, UsageError
 
-from ._headers import AnyMetadata, encode_metadata
+from ._headers import AnyMetadata, decode_metadata, encode_metadata
 from ._peer import auth_context, identity_key, peer_name
 from ._server_connection import ServerStream
 from ._settings import encoding_for
@@ -138,9 +138,8 @@ class Context(grpc.aio.ServicerContext, TypedAttributeProvider):  # type: ignore
         return self._details
 
     def set_trailing_metadata(self, trailing_metadata: AnyMetadata) -> None:
-        pairs = tuple(Metadatum(*pair) for pair in trailing_metadata)
-        encode_metadata(pairs)  # So that a mistake is raised here, in the servicer.
-        self._trailing = pairs
+        # There and back, so that a mistake is raised here, in the servicer.
+        self._trailing = decode_metadata(encode_metadata(trailing_metadata))
 
     def trailing_metadata(self) -> Any:
         return self._trailing

@@ -10,13 +10,14 @@ from anyio.abc import ByteStreamConnectable, TaskGroup
 from grpc import ChannelConnectivity, StatusCode
 
 from ._client_connection import ClientConnection, ClientStream
-from ._connection import SETUP_TIMEOUT, TRANSPORT_ERRORS, describe
+from ._connection import SETUP_TIMEOUT, describe
 from ._loops import Signal
 from ._settings import Limits
 from ._status import Status
 
 #: Seconds between failed attempts. A new call waits for the next one, so they are short.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
+_CLOSED = Status(StatusCode.CANCELLED, "the channel was closed")
 
 
 class Dialer:
@@ -85,7 +86,7 @@ class Dialer:
                 self._enter(ChannelConnectivity.CONNECTING)
                 try:
                     connection = await self._connect()
-                except TRANSPORT_ERRORS as error:
+                except Exception as error:  # A connectable may be anyone's, and raise anything.
                     self._enter(ChannelConnectivity.TRANSIENT_FAILURE)
                     failure = Status(
                         StatusCode.UNAVAILABLE, f"could not connect: {describe(error)}"
@@ -109,6 +110,8 @@ class Dialer:
         self._current = connection
         self._connections.add(connection)
         self._tasks.start_soon(self._carry, connection)
+        if self.state is ChannelConnectivity.SHUTDOWN:  # Too late for connect() to notice.
+            connection.close(_CLOSED)
         while not (connection.ready or connection.draining):
             await self.changed.wait()
         if connection.draining:
@@ -140,11 +143,10 @@ class Dialer:
     def close(self) -> None:
         self._enter(ChannelConnectivity.SHUTDOWN)
         self._dialing.cancel()
-        status = Status(StatusCode.CANCELLED, "the channel was closed")
         for stream in list(self._waiting):
-            stream.abort(status)
+            stream.abort(_CLOSED)
         for connection in self._connections:
-            connection.close(status)
+            connection.close(_CLOSED)
 
     async def wait_closed(self) -> None:
         while self._connections:

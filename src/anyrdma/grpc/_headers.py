@@ -25,6 +25,7 @@ _RESERVED = frozenset(
     b"grpc-status grpc-timeout keep-alive proxy-connection te transfer-encoding upgrade".split()
 )
 _KEY = re.compile(r"[0-9a-z_.-]+")
+_NAME = re.compile(r"[!-~]+")
 _TEXT = re.compile(rb"[ -~]*")
 _TIMEOUT = re.compile(rb"([0-9]{1,8})([HMSmun])")
 _SECONDS = {b"n": 1e-9, b"u": 1e-6, b"m": 1e-3, b"S": 1, b"M": 60, b"H": 3600}
@@ -45,6 +46,15 @@ _HTTP_CODES = {
 def header_size(headers: Headers) -> int:
     """Return the size as SETTINGS_MAX_HEADER_LIST_SIZE counts it."""
     return sum([len(name) + len(value) + 32 for name, value in headers])
+
+
+def encode_name(what: str, name: str) -> bytes:
+    """Check a method's path or an authority, for which a peer might end the whole connection."""
+    if not isinstance(name, str):
+        raise TypeError(f"{what} must be a str, not {name!r}")
+    if not _NAME.fullmatch(name):
+        raise ValueError(f"{what} must be printable ASCII without spaces, not {name!r}")
+    return name.encode()
 
 
 def encode_metadata(metadata: AnyMetadata | None) -> Headers:

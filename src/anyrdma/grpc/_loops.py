@@ -47,7 +47,11 @@ async def run_interruptibly(work: Awaitable[None], triggers: list[Callable[[], o
     task = asyncio.current_task()
 
     def interrupt() -> None:
-        if task is not None and task is not asyncio.current_task():
+        if task is None:
+            return
+        if task is asyncio.current_task():
+            task.get_loop().call_soon(interrupt)  # The work may end without another await.
+        else:
             task.cancel()
 
     triggers.append(interrupt)

@@ -65,6 +65,8 @@ class Server:
             check_range("maximum_concurrent_rpcs", maximum_concurrent_rpcs, 1)
         self._find_handler: Callable[[Any], Awaitable[Any]] = self._look_up
         for interceptor in reversed(list(interceptors)):
+            if not hasattr(interceptor, "intercept_service"):
+                raise TypeError(f"interceptors must be ServerInterceptors, not {interceptor!r}")
             self._find_handler = partial(interceptor.intercept_service, self._find_handler)
         self._methods: dict[str, grpc.RpcMethodHandler[Any, Any]] = {}
         self._generic_handlers: list[grpc.GenericRpcHandler] = []
@@ -94,6 +96,8 @@ class Server:
         This returns after :meth:`stop`, or once the listener has been closed and the calls in
         progress have finished. Cancelling it cancels them. Several may run at once.
         """
+        if not callable(getattr(listener, "serve", None)):
+            raise TypeError(f"serve takes a listener, as from fabric.listen(), not {listener!r}")
         accepting = anyio.CancelScope()
         connections = self._serving[accepting] = set()
         deadlines = Deadlines()
@@ -170,6 +174,9 @@ class Server:
         self._calls += 1
         try:
             await run_interruptibly(self._handle(deadlines, stream), stream.interruptions)
+        except* Exception:
+            # On trio an error can come in one group with a cancellation, which _handle lets by.
+            _log_failure(stream)
         finally:
             self._calls -= 1
             stream.conclude(Status(StatusCode.CANCELLED, "the servicer was cancelled"))
@@ -192,7 +199,7 @@ class Server:
                 stream.conclude(Status(code, text, status.metadata))
             elif isinstance(error, grpc.aio.AbortError):
                 return
-            logger.exception("the servicer of %r failed", dict(stream.request).get(b":path"))
+            _log_failure(stream)
 
     async def _look_up(self, details: Any) -> grpc.RpcMethodHandler[Any, Any] | None:
         if (handler := self._methods.get(details.method)) is not None:
@@ -203,6 +210,10 @@ class Server:
     def __repr__(self) -> str:
         state = "stopped" if self._stopping else f"{self._calls} calls"
         return f"<anyrdma.grpc.Server ({state})>"
+
+
+def _log_failure(stream: ServerStream) -> None:
+    logger.exception("the servicer of %r failed", dict(stream.request).get(b":path"))
 
 
 def _read_request(stream: ServerStream, deadlines: Deadlines) -> _CallDetails:
