@@ -103,7 +103,7 @@ class Peer(ByteStream):
             case 6 | 7:
                 body, stream_id = script.pick(_NUMBERS).to_bytes(4) + bytes(4), 0
             case 2 | 10:
-                kind, body = script.number() % 12, script.take(script.number() % 24)
+                kind, body = script.number() % 18, script.take(script.number() % 24)
             case _:
                 return script.take(script.number() % 24 + 1) or b"\0"
         return _frame(kind, script.usually(flags, 1), stream_id, body)

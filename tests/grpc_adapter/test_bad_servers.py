@@ -124,6 +124,14 @@ async def test_a_bad_answer_costs_its_call(case):
         await assert_answers(server, call_on(channel))
 
 
+async def test_frames_of_extensions_are_ignored():
+    async with raw_server() as (channel, accept):
+        call = call_on(channel)
+        server = await accept()
+        await server.send(b"".join(frame(kind, body=bytes(2)) for kind in range(10, 256)))
+        await assert_answers(server, call)
+
+
 async def test_a_refused_call_is_sent_once_more():
     async with raw_server() as (channel, accept):
         call = call_on(channel)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import pairwise
 
 from grpc import StatusCode
-from grpc_adapter.raw import GOAWAY, PREFACE, SETTINGS, frame
+from grpc_adapter.raw import CONTINUATION, GOAWAY, PREFACE, SETTINGS, frame
 from h2.exceptions import ProtocolError
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -28,7 +28,7 @@ def cut(data, places):
 
 
 @quick
-@given(st.booleans(), st.lists(st.tuples(st.integers(0, 10), st.binary(min_size=8))), cuts)
+@given(st.booleans(), st.lists(st.tuples(st.integers(0, 12), st.binary(min_size=8))), cuts)
 def test_the_splitter_finds_the_frames_however_they_arrive(has_preface, frames, places):
     units = [PREFACE] * has_preface + [frame(SETTINGS)] + [frame(k, 0, b) for k, b in frames]
     splitter = FrameSplitter(expects_preface=has_preface)
@@ -37,6 +37,8 @@ def test_the_splitter_finds_the_frames_however_they_arrive(has_preface, frames, 
         if unit[3] == GOAWAY:
             last, code = int.from_bytes(unit[9:13]), int.from_bytes(unit[13:17])
             assert next(pieces) == GoAway(last % 2**31, code)
+            continue
+        if unit is not PREFACE and unit[3] > CONTINUATION:
             continue
         found = b""
         while len(found) < len(unit):

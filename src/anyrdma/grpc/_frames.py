@@ -1,7 +1,8 @@
-"""Finds the boundaries of HTTP/2 frames, to do two things that h2 does not.
+"""Finds the boundaries of HTTP/2 frames, to make up for three faults of h2.
 
 h2 checks a frame's length only once it holds all of it, and it refuses all further work once a
 GOAWAY has passed in either direction, though the calls in progress should be allowed to finish.
+It also fails on some frames of extensions, such as ORIGIN, which should be ignored.
 """
 
 from __future__ import annotations
@@ -40,6 +41,7 @@ class FrameSplitter:
     def __init__(self, *, expects_preface: bool) -> None:
         #: What is left of a frame whose start has been passed on.
         self._passing = len(_PREFACE) if expects_preface else 0
+        self._ignoring = False
         self._held = b""
         self._block_size = 0
         self._began = False
@@ -61,9 +63,11 @@ class FrameSplitter:
                     yield GoAway(last & LAST_STREAM_ID, code)
                     continue
                 self._passing = _HEADER.size + length
+                self._ignoring = kind > _CONTINUATION
             piece, view = view[: self._passing], view[self._passing :]
             self._passing -= len(piece)
-            yield piece
+            if not self._ignoring:
+                yield piece
         self._held = view.tobytes()
 
     def _check(self, kind: int, length: int) -> None:
