@@ -6,8 +6,7 @@ FLAGS is checked on the wire. A client chooses compression by the call, not by t
 client_compressed_streaming makes a call of each kind. cacheable_unary needs a caching proxy.
 """
 
-import asyncio
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import import_module
 
 import anyio
@@ -230,8 +229,7 @@ async def cancel_after_first_response(client):
 async def timeout_on_sleeping_server(client):
     await client.channel.channel_ready()
     call = client.stub.FullDuplexCall(timeout=0.001)
-    with suppress(AioRpcError, asyncio.InvalidStateError):  # The time may be up already.
-        await call.write(client.pb.StreamingOutputCallRequest(payload=zeros(27182)))
+    # No request is written: grpcio reports INTERNAL if its write races with the deadline.
     assert await call.code() is StatusCode.DEADLINE_EXCEEDED, await call.details()
     await empty_unary(client)
 
