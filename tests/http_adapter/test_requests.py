@@ -133,10 +133,11 @@ async def test_a_bad_setting_is_named(settings, error):
             anyrdma.http.Transport(**{"fabric": fabric} | settings)
 
 
-@pytest.mark.parametrize("missing", ["httpx2", "h2"])
+@pytest.mark.parametrize("missing", ["httpx2", "httpcore2", "h2"])
 def test_importing_without_the_extra_names_it(missing):
     program = f"import sys; sys.modules[{missing!r}] = None; import anyrdma.http"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     last_line = done.stderr.splitlines()[-1]
-    assert last_line.startswith("ImportError: anyrdma.http needs " + missing)
-    assert "anyrdma[http]" in last_line
+    assert last_line == (
+        f"ModuleNotFoundError: anyrdma.http needs {missing}. Run: pip install 'anyrdma[http]'"
+    )
