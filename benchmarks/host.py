@@ -74,7 +74,7 @@ def main() -> None:
     )
     results = []
     for name in arguments.cases or CASES:
-        for backend in backends:
+        for backend in filter(CASES[name].backends.__contains__, backends):
             for result in measure(CASES[name], backend, arguments.rounds):
                 print(describe(result), flush=True)
                 results.append(result)

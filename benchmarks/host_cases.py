@@ -6,6 +6,7 @@ from typing import Literal
 
 import host_grpc as rpc
 import host_workloads as work
+from host_dask import DaskComm
 from host_trial import Trial, TwoProcesses
 from host_workloads import MIB, PAGE
 
@@ -21,6 +22,7 @@ class Case:
     peer_name: str = TCP
     target: float | None = None
     better: Literal["lower", "higher"] = "lower"
+    backends: tuple[str, ...] = ("asyncio", "trio")
     #: False if the figures do not vary, so that one round is enough.
     timed: bool = True
 
@@ -61,6 +63,12 @@ def grpc_cases(key: str, figures: dict[str, str], workload: rpc.Workload) -> dic
         f"{key}-grpclib": Case(figures, ours, rpc.Grpclib(workload), "grpclib", 1.0, "higher"),
         f"{key}-grpcio": Case(figures, ours, rpc.Grpcio(workload), "grpc.aio", None, "higher"),
     }
+
+
+def dask_case(name: str, size: int) -> Case:
+    figures = {name: "GB/s" if size else "µs"}
+    sides = DaskComm("rdma", size), DaskComm("tcp", size)
+    return Case(figures, *sides, "tcp://", None, "higher" if size else "lower", ("asyncio",))
 
 
 ROUND_TRIP = Trial(work.echo, work.round_trip)
@@ -106,4 +114,7 @@ CASES = {
     **grpc_cases("unary", {"gRPC, one 64 B call at a time": "per s"}, rpc.unary),
     **grpc_cases("unary-32", {"gRPC, 32 calls at a time": "per s"}, partial(rpc.unary, tasks=32)),
     **grpc_cases("streaming", {"gRPC, a stream of 1 MiB messages": "GB/s"}, rpc.streaming),
+    "dask-64m": replace(dask_case("Dask, 64 MiB frames", 64 * MIB), target=0.8),
+    "dask-1m": dask_case("Dask, 1 MiB frames", MIB),
+    "dask-small": dask_case("Dask, a small request and its reply", 0),
 }

@@ -21,6 +21,7 @@ PUBLIC = """
 ADAPTERS = {
     "asyncio": """Server StartedFabric create_connection create_server open_connection start_fabric
         start_server""",
+    "dask": "Backend",
     "grpc": "Channel Server open_channel",
     "http": "Transport",
     "testing": "connection_pair stream_pair",

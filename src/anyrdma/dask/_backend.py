@@ -1,0 +1,165 @@
+"""Listening, connecting and addresses, as Dask asks for them."""
+
+from __future__ import annotations
+
+import logging
+import socket
+from collections.abc import Callable, Mapping
+from inspect import isawaitable
+from typing import Any, final
+
+import anyio
+import dask.config
+import psutil
+from anyio.abc import SocketAttribute
+from distributed.comm import registry
+from distributed.comm.addressing import parse_host_port, unparse_host_port
+from distributed.comm.core import BaseListener, CommClosedError, Connector, FatalCommClosedError
+from distributed.comm.utils import ensure_concrete_host
+from distributed.utils import ensure_ip, get_ip
+
+from .. import Options, RdmaAttribute, RdmaListener, UnsupportedError, choose_provider
+from ._comm import PREFIX, RdmaComm, uri
+from ._hub import Hub, current_hub, spawn
+
+logger = logging.getLogger("anyrdma.dask")
+
+#: A worker's event loop can stall for long, while a task holds the GIL.
+_OPTIONS = Options(handshake_timeout=60)
+
+
+@final
+class Backend(registry.Backend):
+    """What the ``distributed.comm.backends`` entry point ``rdma`` names."""
+
+    def get_connector(self) -> Connector:
+        return _Connector()
+
+    def get_listener(
+        self, loc: str, handle_comm: Callable[..., Any], deserialize: bool, **connection_args: Any
+    ) -> BaseListener:
+        return _Listener(loc, handle_comm, deserialize, **connection_args)
+
+    def get_address_host(self, loc: str) -> str:
+        return parse_host_port(loc)[0]
+
+    def get_address_host_port(self, loc: str) -> tuple[str, int]:
+        return parse_host_port(loc)
+
+    def resolve_address(self, loc: str) -> str:
+        host, port = parse_host_port(loc)
+        return unparse_host_port(ensure_ip(host), port)
+
+    def get_local_address_for(self, loc: str) -> str:
+        return unparse_host_port(get_ip(ensure_ip(parse_host_port(loc)[0])))
+
+
+def _refuse_encryption(address: str, connection_args: Mapping[str, Any]) -> None:
+    configured = dask.config.get("distributed.comm.require-encryption")
+    if connection_args.get("require_encryption", configured):
+        raise RuntimeError(
+            f"encryption required by Dask configuration, and {PREFIX}{address} would not have "
+            f"it; use tls://"
+        )
+
+
+class _Connector(Connector):
+    async def connect(
+        self, address: str, deserialize: bool = True, **connection_args: Any
+    ) -> RdmaComm:
+        _refuse_encryption(address, connection_args)
+        host, port = parse_host_port(address)
+        with current_hub() as hub:
+            fabric = await hub.fabric()
+            try:
+                stream = await fabric.connect(host, port, _OPTIONS)
+            except UnsupportedError as error:
+                raise FatalCommClosedError(str(error)) from error  # Dask retries all others.
+            except (OSError, anyio.BrokenResourceError) as error:
+                raise CommClosedError(f"{type(error).__name__}: {error}") from error
+            return RdmaComm(hub, stream, PREFIX + address, deserialize)
+
+
+class _Listener(BaseListener):
+    prefix = PREFIX  # Workers read this.
+
+    def __init__(
+        self,
+        address: str,
+        handler: Callable[[RdmaComm], object],
+        deserialize: bool,
+        allow_offload: bool = True,
+        default_host: str | None = None,
+        default_port: int = 0,
+        **connection_args: Any,
+    ) -> None:
+        super().__init__()
+        _refuse_encryption(address, connection_args)
+        self._host, self._port = parse_host_port(address, default_port)
+        self._handler = handler
+        self._deserialize = deserialize
+        self._allow_offload = allow_offload
+        self._default_host = default_host
+        self._accepting: anyio.CancelScope | None = None
+
+    async def start(self) -> None:
+        with current_hub() as hub:
+            fabric = await hub.fabric()
+            listener = await fabric.listen(self._host or None, self._port, _OPTIONS)
+            self._accepting = anyio.CancelScope()
+            hub.spawn(self._accept(hub, listener, self._accepting))
+        self._host = listener.extra(SocketAttribute.local_address)[0]
+        self._port = listener.extra(SocketAttribute.local_port)
+        wildcard = self._host in ("0.0.0.0", "::")
+        if (
+            wildcard
+            and not self._default_host
+            and listener.extra(RdmaAttribute.provider) == "verbs"
+        ):
+            self._default_host = await _host_on_a_device(ensure_concrete_host(self._host))
+
+    async def _accept(self, hub: Hub, listener: RdmaListener, scope: anyio.CancelScope) -> None:
+        async with listener:
+            with scope:
+                async for stream in listener:
+                    peer = uri(stream.extra(SocketAttribute.remote_address))
+                    spawn(self._serve(RdmaComm(hub, stream, peer, self._deserialize)))
+                    del stream  # Its buffers are freed only with the last reference.
+
+    async def _serve(self, comm: RdmaComm) -> None:
+        comm.allow_offload = self._allow_offload
+        try:
+            await self.on_connection(comm)
+        except CommClosedError as error:
+            logger.info("a comm closed before its handshake was complete: %s", error)
+            return
+        if isawaitable(outcome := self._handler(comm)):
+            await outcome
+
+    def stop(self) -> None:
+        if self._accepting is not None:
+            self._accepting.cancel()
+
+    def get_host_port(self) -> tuple[str, int]:
+        if self._accepting is None:
+            raise ValueError("the listener has not been started")
+        return self._host, self._port
+
+    @property
+    def listen_address(self) -> str:
+        return uri(self.get_host_port())
+
+    @property
+    def contact_address(self) -> str:
+        host, port = self.get_host_port()
+        return uri((ensure_concrete_host(host, self._default_host), port))
+
+
+async def _host_on_a_device(usual: str) -> str:
+    """Dask would advertise the default route's address, which often has no RDMA."""
+    family = socket.AF_INET6 if ":" in usual else socket.AF_INET
+    local = [entry for entries in psutil.net_if_addrs().values() for entry in entries]
+    for host in usual, *(entry.address for entry in local if entry.family == family):
+        if (await choose_provider(host)).device is not None:
+            return host
+    return usual

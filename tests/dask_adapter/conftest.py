@@ -1,0 +1,33 @@
+import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
+
+
+@pytest.fixture
+def anyio_backend():
+    """Dask runs only on asyncio."""
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def provider_by_address(monkeypatch):
+    monkeypatch.delenv("ANYRDMA_PROVIDER", raising=False)
+
+
+@pytest.fixture
+def comm_pair(target):
+    from distributed.comm import connect, listen
+
+    @asynccontextmanager
+    async def open_pair():
+        accepted = asyncio.Queue()
+        async with listen(f"rdma://{target.host}", accepted.put) as listener:
+            pair = await connect(listener.contact_address, timeout=120), await accepted.get()
+        try:
+            yield pair
+        finally:
+            for comm in pair:
+                await comm.close()
+
+    return open_pair
