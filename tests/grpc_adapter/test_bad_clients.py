@@ -146,6 +146,37 @@ async def test_a_silent_client_does_not_hold_up_a_stop(monkeypatch):
         await client.hung_up()
 
 
+@pytest.mark.parametrize("then", ["answers", "stays silent", "outlasts the grace"])
+async def test_a_stop_waits_for_a_busy_client_to_read_its_response(monkeypatch, then):
+    monkeypatch.setattr("anyrdma.grpc._connection._CLOSE_TIMEOUT", 0.01)
+    if then == "stays silent":
+        monkeypatch.setattr("anyrdma.grpc._server_connection._RECEIPT_TIMEOUT", 0.2)
+    gate = Gate()
+    server = make_server(gate.method)
+    async with (
+        serving(server) as route,
+        await route.connect() as stream,
+        anyio.create_task_group() as tasks,
+    ):
+        client = raw.Raw(stream)
+        await client.send(HELLO + request(1))
+        await gate.entered.wait()
+        tasks.start_soon(server.stop, 1000)
+        await client.send(frame(PING, body=(await client.next(PING)).body, flags=raw.END))
+        await client.next(GOAWAY)
+        gate.opened.set()
+        assert (await client.next(raw.HEADERS, flags=raw.END)).body["grpc-status"] == "0"
+        receipt = await client.next(PING)
+        if then == "answers":
+            await client.send(frame(PING, body=b"still on"))
+            assert (await client.next(PING)).body == b"still on"
+            await client.send(frame(PING, body=receipt.body, flags=raw.END))
+        elif then == "outlasts the grace":
+            await server.stop()
+        with anyio.fail_after(10):
+            await client.hung_up()
+
+
 async def test_a_client_that_never_speaks_is_dropped(monkeypatch):
     monkeypatch.setattr("anyrdma.grpc._connection.SETUP_TIMEOUT", 0.01)
     async with serving(make_server()) as route:

@@ -51,13 +51,17 @@ async def test_only_wait_for_ready_outlasts_a_missing_server():
         assert await patient == b"x"
 
 
-async def test_any_error_of_a_connectable_fails_only_the_call():
+@pytest.mark.parametrize(
+    ("error", "details"),
+    [(ValueError("no such fabric"), "no such fabric"), (anyio.BrokenResourceError, "was lost")],
+)
+async def test_any_error_of_a_connectable_fails_only_the_call(error, details):
     class Broken:
         async def connect(self):
-            raise ValueError("no such fabric")
+            raise error
 
     async with open_channel(Broken()) as channel:
-        with fails("UNAVAILABLE", "no such fabric"):
+        with fails("UNAVAILABLE", details):
             await assert_works(channel)
 
 

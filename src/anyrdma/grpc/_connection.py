@@ -56,7 +56,8 @@ def describe(error: BaseException) -> str:
         return "the peer closed the connection"
     while error.__cause__ is not None and not str(error):
         error = error.__cause__
-    return str(error) or type(error).__name__
+    lost = isinstance(error, anyio.BrokenResourceError)
+    return str(error) or ("the connection was lost" if lost else type(error).__name__)
 
 
 class Connection(ABC, Generic[_S]):

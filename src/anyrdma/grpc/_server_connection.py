@@ -22,6 +22,9 @@ _RESPONSE = [(b":status", b"200"), CONTENT_TYPE, ACCEPT_ENCODING]
 _FAREWELL_PING = b"farewell"
 #: Seconds to wait for the answer to that ping.
 _FAREWELL_TIMEOUT = 1
+#: The same for the ping that follows the last response.
+_RECEIPT_PING = b"receipt?"
+_RECEIPT_TIMEOUT = 20
 
 
 class ServerStream(Stream):
@@ -72,6 +75,7 @@ class ServerConnection(Connection[ServerStream]):
         self._arrived: list[ServerStream] = []
         self._running = 0
         self._farewell: anyio.CancelScope | None = None
+        self._awaits_receipt = False
 
     def drain(self) -> None:
         """Have the client make no more calls here, and end with the last of those it has made."""
@@ -90,6 +94,16 @@ class ServerConnection(Connection[ServerStream]):
             self.go_away(self.h2.highest_inbound_stream_id)
             self.draining = True
             self._end_if_drained()
+
+    def _end_if_drained(self) -> None:
+        if self._closing or not self.h2.highest_inbound_stream_id:
+            super()._end_if_drained()
+        elif self.draining and not (self.streams or self._awaits_receipt):
+            # A busy client may not have read the last responses, and closing could destroy them.
+            self._awaits_receipt = True
+            self.h2.ping(_RECEIPT_PING)
+            self._has_work.notify()
+            self._patience.deadline = anyio.current_time() + _RECEIPT_TIMEOUT
 
     def abort(self, stream: ServerStream, status: Status) -> None:
         start = [] if stream.responded else stream.response
@@ -115,6 +129,8 @@ class ServerConnection(Connection[ServerStream]):
         elif isinstance(event, events.PingAckReceived):
             if self._farewell is not None and event.ping_data == _FAREWELL_PING:
                 self._farewell.cancel()
+            elif event.ping_data == _RECEIPT_PING:
+                super()._end_if_drained()
         elif (stream := self.streams.get(getattr(event, "stream_id", 0))) is None:
             return
         elif isinstance(event, events.StreamEnded):
