@@ -3,13 +3,14 @@
 from contextlib import suppress
 from itertools import pairwise
 
+import hpack
 from grpc import StatusCode
 from grpc_adapter.raw import CONTINUATION, GOAWAY, PREFACE, SETTINGS, frame
 from h2.exceptions import ProtocolError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from anyrdma.grpc import _headers
+from anyrdma.grpc import _headers, _hpack
 from anyrdma.grpc._frames import FrameSplitter, GoAway
 from anyrdma.grpc._messages import Inbox, Outbox
 from anyrdma.grpc._status import Status, StatusError
@@ -103,3 +104,17 @@ def test_any_trailers_give_a_status(fields):
     except StatusError as error:
         status = error.status
     assert (status.code is StatusCode.OK) <= (fields.get(b"grpc-status") == b"0")
+
+
+@settings(quick, max_examples=300)
+@given(st.lists(st.sampled_from(["a", "ab", "b", "c", "cab", 0, 70, 4096]), max_size=40))
+def test_remembered_header_blocks_follow_the_table(steps):
+    ours = _hpack.Encoder(), _hpack.Decoder()
+    theirs = hpack.Encoder(), hpack.Decoder()
+    for step in steps:
+        for encoder, decoder in (ours[0], theirs[1]), (theirs[0], ours[1]):
+            if isinstance(step, str):
+                fields = [(name.encode(), b"value") for name in step]
+                assert list(decoder.decode(encoder.encode(fields), raw=True)) == fields
+            elif step != encoder.header_table_size:
+                encoder.header_table_size = step

@@ -5,7 +5,7 @@ try:
     from ._server import Server
 except ModuleNotFoundError as _error:
     _name = (_error.name or "").partition(".")[0]
-    if _name not in ("grpc", "h2"):
+    if _name not in ("grpc", "h2", "hpack"):
         raise
     raise ModuleNotFoundError(
         f"anyrdma.grpc needs {_name}. Run: pip install 'anyrdma[grpc]'", name=_name

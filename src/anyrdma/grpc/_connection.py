@@ -24,6 +24,7 @@ from h2.settings import SettingCodes, Settings
 
 from ._frames import MAX_FRAME, MAX_HEADERS, FrameSplitter, GoAway
 from ._headers import Headers, header_size
+from ._hpack import Decoder, Encoder
 from ._loops import Signal
 from ._settings import Limits
 from ._status import Status, StatusError
@@ -107,6 +108,7 @@ class Connection(ABC, Generic[_S]):
                 **role_settings,
             },
         )
+        self.h2.encoder, self.h2.decoder = Encoder(), Decoder()
         self.h2.max_inbound_frame_size = MAX_FRAME
         self.h2.initiate_connection()
         self._renew_window()
@@ -200,8 +202,6 @@ class Connection(ABC, Generic[_S]):
             if not self.ready and not self._closing:
                 self._patience.deadline = math.inf
             self.ready = True
-            if self.h2.encoder.header_table_size > MAX_HEADERS:
-                self.h2.encoder.header_table_size = MAX_HEADERS  # h2 would keep up to 4 GiB.
             for stream in self.streams.values():
                 self._resume(stream)
         else:
