@@ -125,13 +125,10 @@ class Weights:
         if rows.size and not 0 <= rows.min() <= rows.max() < entry.shape[0]:
             raise IndexError(f"rows must be in range({entry.shape[0]})")
         pages = np.empty((len(rows), *entry.shape[1:]), entry.dtype)
-        if pages.size:  # An empty buffer cannot be registered.
-            size = pages.nbytes // len(rows)
-            here, there = np.arange(len(rows)) * size, rows.astype(np.int64) * size
-            with anyio.fail_after(within):
-                async with await self.connection.register(pages) as region:
-                    batch = self.connection.read_batch(region, here, entry.remote, there, size)
-                    await self.connection.execute(batch)
+        size = pages[:1].nbytes
+        offsets = rows.astype(np.int64) * size
+        with anyio.fail_after(within):
+            await self.connection.read_pages_into(pages, entry.remote, offsets, size)
         return pages
 
 

@@ -97,3 +97,20 @@ async def test_receive_buffers_exclude_own_receives(pair):
     async with pair(options=BUFFERED) as (_, b):
         with pytest.raises(RuntimeError, match="receive_buffers"):
             await b.post(ReceiveWorkRequest(()))
+
+
+@pytest.mark.parametrize("count", [0, 3, 600])
+async def test_scattered_pages_fill_a_buffer_end_to_end(pair, count):
+    pages = [Random(number).randbytes(128) for number in range(600)]
+    order = [7 * number % 600 for number in range(count)]
+    async with pair() as (near, far):
+        remote = (await far.register(b"".join(pages), Access.REMOTE_READ)).remote
+        offsets = [128 * number for number in order]
+        await near.read_pages_into(buffer := bytearray(128 * count), remote, offsets, 128)
+        assert buffer == b"".join(pages[number] for number in order)
+        with pytest.raises(ValueError, match="not 2 pages of 128"):
+            await near.read_pages_into(bytearray(300), remote, [0, 128], 128)
+        with pytest.raises(ValueError, match="read-only"):
+            await near.read_pages_into(bytes(128), remote, [0], 128)
+        with pytest.raises(ValueError, match="outside the region"):
+            await near.read_pages_into(bytearray(128), remote, [remote.length - 1], 128)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from operator import index
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -253,6 +254,29 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 ReadWorkRequest(region.scatter(*piece), remote.sub_region(*piece))
                 for piece in self._pieces(len(view))
             )
+
+    async def read_pages_into(
+        self,
+        buffer: Buffer,
+        remote: RemoteMemoryRegion,
+        remote_offsets: Collection[int],
+        length: int,
+    ) -> None:
+        """Fill an unregistered buffer with scattered pages, end to end. See :meth:`read_batch`."""
+        view = flat_view(buffer)
+        if view.readonly:
+            raise ValueError("read_pages_into: the buffer is read-only; pass a writable one")
+        if len(view) != len(remote_offsets) * index(length):
+            raise ValueError(
+                f"read_pages_into: the buffer has {len(view)} bytes, which is not "
+                f"{len(remote_offsets)} pages of {length}"
+            )
+        if not view:
+            await checkpoint()
+            return
+        async with self._staging.region_for(view, incoming=True) as region:
+            offsets = range(0, len(view), length)
+            await self.execute(self.read_batch(region, offsets, remote, remote_offsets, length))
 
     async def fetch_add(self, remote: RemoteMemoryRegion, add: int) -> int:
         """Add to the peer's 64-bit word, and return its old value."""
