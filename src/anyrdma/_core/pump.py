@@ -23,6 +23,7 @@ from __future__ import annotations
 
 import select
 from collections.abc import Callable, Sized
+from math import inf
 from os import sched_yield
 from time import perf_counter
 from typing import Protocol
@@ -38,6 +39,11 @@ from .._model.provider import Channel, LinkEvent, QueuePair
 _LONGEST_REST = 64
 #: A checkpoint costs about as much as this many polls, and nothing is noticed during it.
 _POLLS_PER_CHECKPOINT = range(8)
+_ONE_POLL = range(1)
+#: A checkpoint that takes this many times as long as the quickest has run other tasks.
+_BUSY_CHECKPOINT = 3
+#: Their time is added to a spin, up to this many times its length.
+_LONGEST_SPIN = 4
 
 
 class Signal:
@@ -98,6 +104,7 @@ class Pump:
         self._poll_list: dict[Reaper, None] = {}
         self._spinning = False
         self._led = False
+        self._quickest_checkpoint = inf
         self._waits = 0
         self._rest = 0
         self._next_rest = 0
@@ -194,17 +201,27 @@ class Pump:
         try:
             self.watch(reaper)
             # Not the event loop's clock, which a test may have stopped.
-            deadline = perf_counter() + self._spin
+            now = perf_counter()
+            deadline, limit = now + self._spin, now + _LONGEST_SPIN * self._spin
             while True:
                 await checkpoint()
                 if signal.count != seen:
                     return
-                for _ in _POLLS_PER_CHECKPOINT:
+                away = perf_counter() - now
+                if away < self._quickest_checkpoint:
+                    self._quickest_checkpoint = away
+                if away > _BUSY_CHECKPOINT * self._quickest_checkpoint:
+                    # Other tasks are at work, often on what the peer has yet to be sent.
+                    deadline = min(deadline + away, limit)
+                    polls = _ONE_POLL
+                else:
+                    polls = _POLLS_PER_CHECKPOINT
+                for _ in polls:
                     if self._collect() or reaper.reap():
                         break
                     # The peer may need this very core in order to answer.
                     sched_yield()
-                if perf_counter() > deadline:
+                if (now := perf_counter()) > deadline:
                     self._rest = self._next_rest
                     self._next_rest = min(2 * self._next_rest + 1, _LONGEST_REST)
                     return
