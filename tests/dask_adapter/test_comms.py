@@ -3,11 +3,10 @@
 import asyncio
 import errno
 import gc
-import os
-import resource
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import anyio
 import dask.config
@@ -18,13 +17,13 @@ from distributed.comm import utils as comm_utils
 from distributed.protocol import to_serialize
 from distributed.security import Security
 from leak_watch import process_resources, returns_to
+from targets import lab_targets
 
 from anyrdma import Access, Domain, RdmaError, RdmaStream
 
 pytestmark = pytest.mark.anyio
 
 MIB = 1 << 20
-NOBODY = 65534
 
 
 def noise(size, seed=0):
@@ -132,22 +131,14 @@ async def test_both_ends_write_at_once_whoever_lacks_locked_memory(
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("room", [MIB // 2, 3 * MIB // 2], ids=["sender", "receiver"])
-async def test_the_kernels_limit_on_locked_memory_costs_only_a_copy(comm_pair, streamed, room):
-    async with comm_pair() as (client, server):
-        await assert_carries(client, server, noise(MIB))
-        assert sum(streamed) < MIB
-        pinned = int(process_resources()["VmPin"].split()[0]) * 1024
-        locked = int(process_resources()["VmLck"].split()[0]) * 1024
-        limits = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-        resource.setrlimit(resource.RLIMIT_MEMLOCK, (max(pinned, locked) + room, limits[1]))
-        os.seteuid(NOBODY)  # Root has no limit.
-        try:
-            await assert_carries(client, server, noise(MIB))
-        finally:
-            os.seteuid(0)
-            resource.setrlimit(resource.RLIMIT_MEMLOCK, limits)
-        assert sum(streamed) > MIB
+def test_the_kernels_limit_on_locked_memory_costs_only_a_copy():
+    script = Path(__file__).with_name("little_locked_memory.py")
+    hosts = [target.host for target in lab_targets()]
+    # Without this capability even root is held to the limit.
+    command = ["setpriv", "--bounding-set=-ipc_lock", sys.executable, script, *hosts]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.stdout.split() == ["READ", "stream", "stream"] * len(hosts), ended.stderr
+    assert ended.stderr.count("RLIMIT_MEMLOCK") == 1
 
 
 @pytest.mark.host

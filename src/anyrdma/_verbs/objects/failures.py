@@ -62,6 +62,7 @@ def post_failed(call: str, code: int, last_errno: int) -> RdmaError:
     remedy = {
         errno.ENOMEM: "the queue is full; reap completions first",
         errno.EINVAL: "the connection is not established, or the device lacks this operation",
+        errno.EACCES: "the process changed its user after opening the device; do that first",
     }.get(code)
     return failed(call, code, remedy)
 
