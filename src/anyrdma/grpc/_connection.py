@@ -13,6 +13,7 @@ from typing import Generic, TypeVar
 
 import anyio
 from anyio.abc import ByteStream
+from anyio.lowlevel import checkpoint
 from anyio.streams.tls import TLSAttribute
 from grpc import StatusCode
 from h2 import events
@@ -42,6 +43,8 @@ _CLOSE_NOTIFY_TIMEOUT = 0.1
 _CONNECTION_WINDOW = 1 << 30
 #: Reading pauses above this, or a peer that never reads could have us queue replies without end.
 _MAX_BACKLOG = 4 << 20
+#: After this many, calls get a turn. Were all answered together, client and server would alternate.
+_FRAMES_PER_TURN = 16
 
 TRANSPORT_ERRORS = (
     anyio.EndOfStream,
@@ -164,7 +167,7 @@ class Connection(ABC, Generic[_S]):
             while True:
                 data = await self.transport.receive(MAX_FRAME)
                 if not self.ended:
-                    self._feed(data)
+                    await self._feed(data)
                 while self._backlog > _MAX_BACKLOG:
                     await self._has_room.wait()
         except TRANSPORT_ERRORS as error:
@@ -175,16 +178,22 @@ class Connection(ABC, Generic[_S]):
             self._end(f"the peer broke HTTP/2: {error}")
         self._hurry()
 
-    def _feed(self, data: bytes) -> None:
+    async def _feed(self, data: bytes) -> None:
         # A frame at a time, so that h2 never knows more about a stream than the handlers do.
-        for piece in self._splitter.split(data):
+        for count, piece in enumerate(self._splitter.split(data), 1):
             if isinstance(piece, GoAway):
                 self._on_event(piece)
             else:
                 for event in self.h2.receive_data(piece):
                     self._handle(event)
+            if not count % _FRAMES_PER_TURN and not self.ended:
+                self._act_on_input()
+                await checkpoint()
             if self.ended:
                 return
+        self._act_on_input()
+
+    def _act_on_input(self) -> None:
         self._renew_window()
         self._after_input()
         if self._collect():

@@ -19,7 +19,7 @@ from h2.exceptions import (
 )
 
 #: Each frame costs the same in Python, but a larger one no longer fits the CPU's cache.
-MAX_FRAME = 256 << 10
+MAX_FRAME = 512 << 10
 MAX_HEADERS = 64 << 10
 LAST_STREAM_ID = 2**31 - 1
 
