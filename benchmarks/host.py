@@ -1,6 +1,7 @@
 """Measure anyrdma's soft provider beside anyio's TCP streams, between two processes."""
 
 import argparse
+import gc
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,6 +68,8 @@ def main() -> None:
     for backend in backends:
         # anyio loads a backend on first use. Done here, every trial inherits it.
         anyio.run(anyio.sleep, 0, backend=backend)
+    # Or every full collection in a trial would also walk all that the other cases have imported.
+    gc.freeze()
 
     print(
         f"{'case':<38} backend  anyrdma     peer {'unit':<8} {'beside':<15} ratio  target",
