@@ -37,6 +37,26 @@ def test_a_posted_request_holds_its_closed_region(ends, ending):
     memory.append(0)
 
 
+@pytest.mark.parametrize("ending", ["completion", "close"])
+def test_a_posted_bind_holds_its_closed_window(ends, ending):
+    a, b = ends
+    ours, theirs = a.connect(b)
+    memory = bytearray(4)
+    with b.domain.register(memory, bindable=True) as region, ll.MemoryWindow(b.domain) as window:
+        remote = theirs.post_bind(window, region, Access.REMOTE_WRITE)
+    ours.post_receive(a.region)
+    theirs.post_send(b"it is bound", signalled=False)
+    a.next().check()
+    ours.post_write(b"late", remote)
+    a.next().check()
+    assert memory == b"late"
+    if ending == "completion":
+        assert b.next().check().opcode is ll.Opcode.BIND_MW
+    else:
+        theirs.close()
+    memory.append(0)
+
+
 def kernel_objects():
     counts = json.loads(subprocess.check_output(["rdma", "-j", "resource", "show", "rxe1"]))
     return {kind: counts[0][kind] for kind in ("pd", "cq", "qp", "mr", "srq")}
@@ -58,7 +78,8 @@ def test_closing_in_any_order_and_twice(ends):
         a.connect(b, theirs=qp)
         srq.post_receive(region)
         qp.post_bind(window, region, Access.REMOTE_READ)
-        b.next(cq).check()
+        if seed % 2:
+            b.next(cq).check()
         everything = [domain, channel, cq, srq, qp, region, window, handle] * 2
         random.Random(seed).shuffle(everything)
         for each in everything:

@@ -65,6 +65,16 @@ class Ledger:
         for entry in entries:
             release(entry.uses)
 
+    def release_all(self, kind: type[Resource]) -> None:
+        """Stop holding what is of this kind, though the requests stay outstanding."""
+        released: list[Resource] = []
+        with _lock:
+            for token, entry in list(self._entries.items()):
+                released += [used for used in entry.uses if isinstance(used, kind)]
+                kept = tuple(used for used in entry.uses if not isinstance(used, kind))
+                self._entries[token] = entry._replace(uses=kept)
+        release(released)
+
     def clear(self) -> None:
         self.drop(list(self._entries))
 

@@ -13,7 +13,10 @@ from .resource import Resource, hold, release
 class MemoryWindow(Resource):
     """A key to part of a region, which is granted and revoked by posting (a type 2 window).
 
-    See :meth:`QueuePair.post_bind` and :meth:`QueuePair.post_revoke`. Closing also revokes it.
+    See :meth:`QueuePair.post_bind` and :meth:`QueuePair.post_revoke`. Closing also revokes it, as
+    soon as no posted request uses it: poll the bind's completion first.
+
+    :raises UnsupportedError: if the device has no memory windows
     """
 
     def __init__(self, domain: ProtectionDomain) -> None:

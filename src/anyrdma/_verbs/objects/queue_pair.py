@@ -18,6 +18,7 @@ from .failures import pinning_failed, post_failed
 from .fast_path import FastPath
 from .ledger import Ledger
 from .library import load
+from .memory_window import MemoryWindow
 from .protection_domain import ProtectionDomain
 from .queue_states import QueuePairState, QueueStates
 from .queue_states import QueuePairType as QueuePairType
@@ -133,6 +134,9 @@ class QueuePair(QueueStates, Sender):
             # A bound window puts off the destruction, but traffic must stop now.
             with suppress(RdmaError):
                 self.to_error()
+            # The device will run no more binds. An unpolled one would hold the window that holds
+            # this queue pair, and neither would ever be destroyed.
+            self._sends.release_all(MemoryWindow)
         super().close()
 
     @property
@@ -191,9 +195,6 @@ class QueuePair(QueueStates, Sender):
         raws = [request.raw for request in requests]
         extended = all(extended_api.can_post(self.context, raw, self._operations) for raw in raws)
         call = f"{'ibv_wr_complete' if extended else 'ibv_post_send'} on {self.context.name}"
-        for request in requests:
-            if request.window is not None:
-                request.window._check_open()
         tokens = self._sends.add(call, [request.entry for request in requests])
         for request, token in zip(requests, tokens, strict=True):
             request.raw.wr_id = token

@@ -180,7 +180,7 @@ class Sender:
             raise ValueError("post_bind: the memory is empty")
         if not region.bindable:
             raise ValueError("post_bind: the region must be registered with bindable=True")
-        request = self._build(Opcode.BIND_MW, (), wr_id, signalled, fence, uses=(region,))
+        request = self._build(Opcode.BIND_MW, (), wr_id, signalled, fence, uses=(region, window))
         self._attach(request, window)
         rkey, rights = window._next_key(), (access & ~Access.LOCAL_WRITE).value
         request.raw.opcode = abi.IBV_WR_BIND_MW
@@ -200,7 +200,7 @@ class Sender:
         self, window: MemoryWindow, *, wr_id: int = 0, signalled: bool = True, fence: bool = False
     ) -> None:
         """Invalidate a window's key, after which it can be bound again."""
-        request = self._build(Opcode.LOCAL_INV, (), wr_id, signalled, fence)
+        request = self._build(Opcode.LOCAL_INV, (), wr_id, signalled, fence, uses=(window,))
         self._attach(request, window)
         request.raw.opcode = abi.IBV_WR_LOCAL_INV
 
