@@ -182,6 +182,21 @@ async def test_what_was_written_arrives_and_then_the_comm_is_closed(comm_pair, h
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("how", ["close", "abort"])
+async def test_a_comm_closed_as_a_message_arrives_stays_closed(comm_pair, how):
+    for turns in range(16):
+        async with comm_pair() as (client, server):
+            await client.write("unread")
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            await server.close() if how == "close" else server.abort()
+            await anyio.wait_all_tasks_blocked()
+            assert server.closed()
+            with pytest.raises(CommClosedError):
+                await server.read()
+
+
+@pytest.mark.host
 async def test_an_idle_comm_notices_that_its_peer_has_closed(comm_pair):
     async with comm_pair() as (client, server):
         await server.close()

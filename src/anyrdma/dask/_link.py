@@ -184,7 +184,7 @@ class Link:
             (buffers, unread), self._incomplete = self._incomplete, None
             for index in unread:
                 await self._fill(buffers[index])
-            self._inbox.append(buffers)
+            self._deliver(buffers)
         else:
             raise RecordError(f"the peer sent a {kind.name} record out of turn")
 
@@ -209,6 +209,11 @@ class Link:
         if unread:
             self._incomplete = buffers, unread
         else:
+            self._deliver(buffers)
+
+    def _deliver(self, buffers: list[memoryview]) -> None:
+        # The reader runs on for a moment after abort(), and must not make the link look open.
+        if self._ended is None:
             self._inbox.append(buffers)
 
     async def _send_answer(self, unread: list[int]) -> None:
