@@ -8,11 +8,11 @@ from unittest import mock
 
 from verbs.strict_queues import CompletionQueue, Events, QueuePair, ffi
 
+from anyrdma import PortState
 from anyrdma._verbs.objects import abi, context, library, sockaddr
-from anyrdma._verbs.objects.abi import CmEventType
 from anyrdma._verbs.objects.async_events import AsyncEventType
-
-QPS_ERR = 6
+from anyrdma._verbs.objects.cm_channel import CmEventType
+from anyrdma._verbs.objects.queue_states import QueuePairState
 
 
 @contextmanager
@@ -93,7 +93,7 @@ class Libraries:
         return 0
 
     def ibv_query_port(self, context, port, out):
-        out.state, out.max_msg_sz, out.link_layer = abi.IBV_PORT_ACTIVE, 2**30, 2
+        out.state, out.max_msg_sz, out.link_layer = PortState.ACTIVE.value, 2**30, 2
         out.max_mtu = out.active_mtu = 3
         return 0
 
@@ -175,7 +175,7 @@ class Libraries:
         cm_id.qp = ffi.NULL
 
     def ibv_modify_qp(self, pointer, attributes, mask):
-        if mask & abi.IBV_QP_STATE and attributes.qp_state == QPS_ERR:
+        if mask & abi.IBV_QP_STATE and attributes.qp_state == QueuePairState.ERR:
             self.live[pointer].fail()
         return 0
 

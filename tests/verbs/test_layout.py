@@ -145,10 +145,11 @@ def test_packed_formats(disagreements):
 
 def test_constants(disagreements):
     claims = {name: value for name, value in vars(abi).items() if re.match("IBV_|RDMA_", name)}
-    claims |= {f"RDMA_CM_EVENT_{member.name}": member.value for member in abi.CmEventType}
-    claims |= {f"IBV_WC_{member.name}": member.value for member in WorkStatus}
-    claims |= {f"IBV_ACCESS_{member.name}": member.value for member in Access}
     for prefix, members in [
+        ("RDMA_CM_EVENT_", lowlevel.CmEventType),
+        ("IBV_EVENT_", lowlevel.AsyncEventType),
+        ("IBV_ACCESS_", Access),
+        ("IBV_WC_", WorkStatus),
         ("IBV_WC_", lowlevel.Opcode),
         ("IBV_WC_", lowlevel.CompletionFlags),
         ("IBV_QPT_", lowlevel.QueuePairType),

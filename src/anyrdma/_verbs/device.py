@@ -6,13 +6,13 @@ import errno
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
+from .._model import provider as model
 from .._model.devices import PortState
 from .._model.errors import RdmaError
-from .._model.flags import Capability
 from .._model.provider import Completion, Limits, QueueShape
 from . import faults
 from .faults import Fault
-from .objects import abi, quirks
+from .objects import quirks
 from .objects.async_events import AsyncEventChannel
 from .objects.cm_id import CmId
 from .objects.completion_channel import CompletionChannel
@@ -56,11 +56,7 @@ class VerbsDevice:
             accept_private_data=255 if iwarp else 196,
             reject_private_data=255 if iwarp else 148,
         )
-        self.capabilities = Capability(0)
-        if not iwarp:
-            self.capabilities |= Capability.IMMEDIATE
-            if device.atomic_cap != abi.IBV_ATOMIC_NONE:
-                self.capabilities |= Capability.ATOMIC
+        self.capabilities = context._capabilities(device.atomic_cap)
         self._queue_pairs: dict[CompletionQueue, VerbsQueuePair] = {}
         self._report = report
         #: Why the device is of no more use.
@@ -103,8 +99,10 @@ class VerbsDevice:
         return ProtectionDomain(self.context)
 
     def create_queue_pair(
-        self, cm_id: CmId | None, port: int, domain: ProtectionDomain, shape: QueueShape
+        self, cm_id: CmId | None, port: int, domain: model.ProtectionDomain, shape: QueueShape
     ) -> VerbsQueuePair:
+        if not isinstance(domain, ProtectionDomain):
+            raise ValueError(f"the domain was not made on {self.name}; open one there")
         self.check_usable()
         completions = CompletionQueue(self._channel, shape.send_depth + shape.receive_depth)
         try:

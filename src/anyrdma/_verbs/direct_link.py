@@ -16,7 +16,6 @@ from . import routes
 from .device import VerbsDevice, VerbsQueuePair
 from .faults import Fault
 from .gid_choice import choose_path
-from .objects.protection_domain import ProtectionDomain
 
 if TYPE_CHECKING:
     from .provider import VerbsProvider
@@ -25,6 +24,8 @@ _NOWHERE = Address("::", 0)
 
 
 class VerbsDirectLink:
+    """One end of a connection whose endpoints the program exchanges itself."""
+
     connect_blocks = False
     # The device gives up when its retries run out.
     awaits_peer = False
@@ -62,8 +63,6 @@ class VerbsDirectLink:
     def create_queue_pair(
         self, domain: model.ProtectionDomain, shape: QueueShape
     ) -> VerbsQueuePair:
-        if not isinstance(domain, ProtectionDomain):
-            raise ValueError(f"the domain was not made on {self.device.name}; open one there")
         port = self._port
         self._queue_pair = self.device.create_queue_pair(None, port.number, domain, shape)
         self._reads = min(shape.reads, self.device.limits.reads)

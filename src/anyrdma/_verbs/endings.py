@@ -5,8 +5,7 @@ import os
 
 from .._model.addresses import Address
 from .._model.errors import ConnectionRejectedError, RdmaError
-from .objects.abi import CmEventType
-from .objects.cm_channel import CmEvent
+from .objects.cm_channel import CmEvent, CmEventType
 from .objects.failures import failed_at
 
 #: The events after which an id is of no more use.

@@ -14,10 +14,8 @@ from .._model.provider import LinkChange, LinkEvent, QueueShape
 from . import endings
 from .device import VerbsDevice, VerbsQueuePair
 from .faults import Fault
-from .objects.abi import CmEventType
-from .objects.cm_channel import CmEvent
+from .objects.cm_channel import CmEvent, CmEventType
 from .objects.cm_id import CmId
-from .objects.protection_domain import ProtectionDomain
 from .objects.resource import Resource
 
 if TYPE_CHECKING:
@@ -62,8 +60,6 @@ class VerbsLink:
     def create_queue_pair(
         self, domain: model.ProtectionDomain, shape: QueueShape
     ) -> VerbsQueuePair:
-        if not isinstance(domain, ProtectionDomain):
-            raise ValueError(f"the domain was not made on {self.device.name}; open one there")
         try:
             self._queue_pair = self.device.create_queue_pair(self._id, self._port, domain, shape)
         except RdmaError as error:
@@ -256,6 +252,8 @@ class VerbsLink:
 
 
 class VerbsListener:
+    """A listening id. The provider makes links of its requests."""
+
     def __init__(self, provider: VerbsProvider, cm_id: CmId) -> None:
         self.local_address = cm_id.local_address
         self._provider = provider

@@ -16,9 +16,8 @@ from .device import VerbsDevice
 from .direct_link import VerbsDirectLink
 from .faults import Fault
 from .link import RESOLVE_TIMEOUT, VerbsLink, VerbsListener
-from .objects.abi import CmEventType
 from .objects.async_events import AsyncEventType
-from .objects.cm_channel import CmChannel, CmEvent
+from .objects.cm_channel import CmChannel, CmEvent, CmEventType
 from .objects.cm_id import CmId
 from .objects.context import Context
 from .objects.failures import failed, no_device

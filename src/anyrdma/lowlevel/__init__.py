@@ -4,10 +4,9 @@ Children keep their parents alive, so objects can be closed in any order, and tw
 closed by the garbage collector. rdma-core is loaded when the first object is made.
 """
 
-from .._verbs.objects.abi import CmEventType
 from .._verbs.objects.address_handle import AddressHandle, Destination
 from .._verbs.objects.async_events import AsyncEvent, AsyncEventChannel, AsyncEventType
-from .._verbs.objects.cm_channel import CmChannel, CmEvent
+from .._verbs.objects.cm_channel import CmChannel, CmEvent, CmEventType
 from .._verbs.objects.cm_id import CmId
 from .._verbs.objects.completion_channel import CompletionChannel
 from .._verbs.objects.completion_queue import CompletionQueue

@@ -4,14 +4,14 @@ Those go through ``struct``, since one ``pack_into`` costs less than two assignm
 ``L`` stands for every 64-bit member and pointer, because it converts faster than ``Q``.
 """
 
-import enum
 from struct import Struct
 from typing import Final
 
 IBV_TRANSPORT_IB: Final = 0
 IBV_TRANSPORT_IWARP: Final = 1
 IBV_ATOMIC_NONE: Final = 0
-IBV_PORT_ACTIVE: Final = 4
+IBV_FORK_DISABLED: Final = 0
+IBV_EVENT_COMM_EST: Final = 4
 IBV_QP_STATE: Final = 1
 IBV_QP_ACCESS_FLAGS: Final = 1 << 3
 IBV_QP_PKEY_INDEX: Final = 1 << 4
@@ -28,15 +28,15 @@ IBV_QP_MIN_RNR_TIMER: Final = 1 << 15
 IBV_QP_SQ_PSN: Final = 1 << 16
 IBV_QP_MAX_DEST_RD_ATOMIC: Final = 1 << 17
 IBV_QP_DEST_QPN: Final = 1 << 20
+IBV_SEND_FENCE: Final = 1
 IBV_SEND_SIGNALED: Final = 2
+IBV_SEND_SOLICITED: Final = 4
 IBV_SEND_INLINE: Final = 8
 IBV_WC_WITH_IMM: Final = 2
 IBV_WC_RECV_RDMA_WITH_IMM: Final = 129
 IBV_ACCESS_MW_BIND: Final = 1 << 4
 IBV_MW_TYPE_2: Final = 2
 IBV_SRQ_LIMIT: Final = 2
-IBV_SEND_FENCE: Final = 1
-IBV_SEND_SOLICITED: Final = 4
 IBV_WR_RDMA_WRITE: Final = 0
 IBV_WR_RDMA_WRITE_WITH_IMM: Final = 1
 IBV_WR_SEND: Final = 2
@@ -70,28 +70,6 @@ RDMA_PS_TCP: Final = 0x106
 RDMA_OPTION_ID: Final = 0
 RDMA_OPTION_ID_REUSEADDR: Final = 1
 RDMA_OPTION_ID_AFONLY: Final = 2
-
-
-class CmEventType(enum.IntEnum):
-    """``enum rdma_cm_event_type``."""
-
-    ADDR_RESOLVED = 0
-    ADDR_ERROR = 1
-    ROUTE_RESOLVED = 2
-    ROUTE_ERROR = 3
-    CONNECT_REQUEST = 4
-    CONNECT_RESPONSE = 5
-    CONNECT_ERROR = 6
-    UNREACHABLE = 7
-    REJECTED = 8
-    ESTABLISHED = 9
-    DISCONNECTED = 10
-    DEVICE_REMOVAL = 11
-    MULTICAST_JOIN = 12
-    MULTICAST_ERROR = 13
-    ADDR_CHANGE = 14
-    TIMEWAIT_EXIT = 15
-
 
 #: ibv_sge: addr, length, lkey.
 SGE: Final = Struct("LII")

@@ -6,16 +6,38 @@ without a timeout.
 
 from __future__ import annotations
 
+import enum
 import errno
 import os
 from dataclasses import dataclass
 from typing import Any
 
-from .abi import CmEventType
 from .cm_id import CmId
 from .failures import failed, no_device
 from .library import load
 from .resource import Resource
+
+
+class CmEventType(enum.IntEnum):
+    """``enum rdma_cm_event_type``."""
+
+    ADDR_RESOLVED = 0
+    ADDR_ERROR = 1
+    ROUTE_RESOLVED = 2
+    ROUTE_ERROR = 3
+    CONNECT_REQUEST = 4
+    CONNECT_RESPONSE = 5
+    CONNECT_ERROR = 6
+    UNREACHABLE = 7
+    REJECTED = 8
+    ESTABLISHED = 9
+    DISCONNECTED = 10
+    DEVICE_REMOVAL = 11
+    MULTICAST_JOIN = 12
+    MULTICAST_ERROR = 13
+    ADDR_CHANGE = 14
+    TIMEWAIT_EXIT = 15
+
 
 _EVENT_TYPES = {member.value: member for member in CmEventType}
 

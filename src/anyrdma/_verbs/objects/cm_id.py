@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 # never notice a peer that has gone.
 _RETRIES = 6
 _RNR_RETRIES = 7
-# IBV_EVENT_COMM_EST.
-_COMM_EST = 4
 
 
 class CmId(Resource):
@@ -104,7 +102,7 @@ class CmId(Resource):
 
     def notify_established(self) -> None:
         """Pass on ``COMM_EST``, so that ESTABLISHED follows even if the handshake's end is lost."""
-        self._call("rdma_notify", _COMM_EST)
+        self._call("rdma_notify", abi.IBV_EVENT_COMM_EST)
 
     def disconnect(self) -> None:
         """Flush the queue pair and tell the peer. On iWARP this waits out a pending connect."""

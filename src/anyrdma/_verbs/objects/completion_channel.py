@@ -45,7 +45,7 @@ class CompletionChannel(Resource):
 
     def get_events(self) -> list[CompletionQueue]:
         """Return the open queues that have fired, and so are no longer armed. Never blocks."""
-        if self._closed:
+        if self._closed:  # _check_open, inlined: this runs at every wake-up.
             self._refuse()
         fired: list[CompletionQueue] = []
         armed = self._armed

@@ -26,13 +26,12 @@ from . import abi
 from .failures import failed, no_device
 from .library import load
 
-IBV_FORK_DISABLED = 0
-#: By the values of ``enum ibv_gid_type``.
-GID_TYPES = {0: GidType.IB, 1: GidType.ROCE_V1, 2: GidType.ROCE_V2}
-#: By the values of ``IBV_LINK_LAYER_*``.
-LINK_LAYERS = {1: LinkLayer.INFINIBAND, 2: LinkLayer.ETHERNET}
+# By the values of enum ibv_gid_type and of IBV_LINK_LAYER_*.
+_GID_TYPES = {0: GidType.IB, 1: GidType.ROCE_V1, 2: GidType.ROCE_V2}
+_LINK_LAYERS = {1: LinkLayer.INFINIBAND, 2: LinkLayer.ETHERNET}
 
 _MTUS = dict(enumerate(MTUS, 1))
+# By the values of active_width, and in Gbit/s by those of active_speed.
 _LANES = {1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 _LANE_RATES = {1: 2.5, 2: 5.0, 4: 10.0, 8: 10.0, 16: 14.0, 32: 25.0, 64: 50.0, 128: 100.0}
 # The ioctl has 16 bits for the size of its buffer.
@@ -101,13 +100,9 @@ class Context:
         """Describe the device and its ports as they are now."""
         raw = self._raw_device()
         ports = tuple(self.query_port(number + 1) for number in range(raw.phys_port_cnt))
-        capabilities = Capability(0)
         if self.transport == abi.IBV_TRANSPORT_IB:
             on_ethernet = all(port.link_layer is LinkLayer.ETHERNET for port in ports)
             transport = Transport.ROCE if on_ethernet else Transport.INFINIBAND
-            capabilities |= Capability.IMMEDIATE
-            if raw.atomic_cap != abi.IBV_ATOMIC_NONE:
-                capabilities |= Capability.ATOMIC
         else:
             transport = Transport.IWARP if self.is_iwarp else Transport.OTHER
         ffi = load().ffi
@@ -118,7 +113,7 @@ class Context:
             firmware=ffi.string(raw.fw_ver).decode(errors="replace"),
             vendor_id=raw.vendor_id,
             part_id=raw.vendor_part_id,
-            capabilities=capabilities,
+            capabilities=self._capabilities(raw.atomic_cap),
             limits=DeviceLimits(
                 queue_pairs=raw.max_qp,
                 queue_depth=raw.max_qp_wr,
@@ -146,7 +141,7 @@ class Context:
             valid = ", ".join(map(str, numbers))
             raise ValueError(f"{self.name} has no port {port!r}; its ports are {valid}")
         raw = self._raw_port(port)
-        layer = LINK_LAYERS.get(raw.link_layer, LinkLayer.UNSPECIFIED)
+        layer = _LINK_LAYERS.get(raw.link_layer, LinkLayer.UNSPECIFIED)
         is_roce = layer is LinkLayer.ETHERNET and self.transport == abi.IBV_TRANSPORT_IB
         return PortInfo(
             number=port,
@@ -159,6 +154,14 @@ class Context:
             lid=0 if layer is LinkLayer.ETHERNET else raw.lid,
             gids=self._gids(port, is_roce) if gids else (),
         )
+
+    def _capabilities(self, atomic_cap: int) -> Capability:
+        # No bit tells of immediate data, so it goes by the transport.
+        if self.transport != abi.IBV_TRANSPORT_IB:
+            return Capability(0)
+        if atomic_cap == abi.IBV_ATOMIC_NONE:
+            return Capability.IMMEDIATE
+        return Capability.IMMEDIATE | Capability.ATOMIC
 
     def _is_active(self) -> bool:
         ports = range(1, self._raw_device().phys_port_cnt + 1)
@@ -225,7 +228,7 @@ def _gid_entry(raw: Any, is_roce: bool) -> GidEntry:
     return GidEntry(
         index=raw.gid_index,
         gid=gid,
-        type=GID_TYPES.get(raw.gid_type, GidType.IB),
+        type=_GID_TYPES.get(raw.gid_type, GidType.IB),
         address=(address.ipv4_mapped or address) if is_roce else None,
         interface=interface,
     )
@@ -237,6 +240,6 @@ def _prepare_for_fork() -> None:
     verbs = load().verbs
     # The protection hides whole pages from children, so it is not turned on blindly.
     ask = getattr(verbs, "ibv_is_fork_initialized", None)
-    if ask is not None and ask() == IBV_FORK_DISABLED:
+    if ask is not None and ask() == abi.IBV_FORK_DISABLED:
         # This fails only if another library has registered memory, and then nothing can be done.
         verbs.ibv_fork_init()

@@ -101,6 +101,7 @@ class FastPath:
         opcode, segments, length, remote, rkey, operand, _ = operation
         flags = IBV_SEND_SIGNALED if signalled else 0
         if len(segments) == 1 and opcode < COMPARE_SWAP:
+            # The usual case of _pack and _pack_elements, inlined for speed here and in encode.
             if length <= self.max_inline and opcode < READ:
                 flags |= IBV_SEND_INLINE
             address, _, lkey = segments[0]

@@ -12,6 +12,7 @@ from ..._model.errors import UnsupportedError
 
 VERBS_LIBRARY = "libibverbs.so.1"
 CM_LIBRARY = "librdmacm.so.1"
+_HEADERS = ("declarations.h", "lowlevel_declarations.h")
 
 
 class Library(NamedTuple):
@@ -32,9 +33,7 @@ def declarations() -> Any:
     # The one thing in these structures whose size differs between 64-bit systems.
     wide = platform.machine() == "aarch64" and platform.libc_ver()[0] == "glibc"
     sources = [f"typedef uint64_t pthread_mutex_t[{6 if wide else 5}], pthread_cond_t[6];"]
-    headers = [file for file in resources.files(__package__).iterdir() if file.name.endswith(".h")]
-    headers.sort(key=lambda file: (file.name != "declarations.h", file.name))
-    sources += [file.read_text("ascii") for file in headers]
+    sources += [resources.files(__package__).joinpath(name).read_text("ascii") for name in _HEADERS]
     ffi.cdef("\n".join(sources))
     return ffi
 

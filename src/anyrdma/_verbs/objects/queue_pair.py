@@ -18,17 +18,17 @@ from .failures import pinning_failed, post_failed
 from .fast_path import FastPath
 from .ledger import Ledger
 from .library import load
+from .local_memory import Memory, spans_of
 from .memory_window import MemoryWindow
 from .protection_domain import ProtectionDomain
-from .queue_states import QueuePairState, QueueStates
-from .queue_states import QueuePairType as QueuePairType
-from .receiving import Memory
+from .queue_states import QueuePairState, QueuePairType, QueueStates
 from .sending import Request, SendBatch, Sender
 from .shared_receive_queue import SharedReceiveQueue
 
 if TYPE_CHECKING:
     from .cm_id import CmId
 
+# With these ibv_wr_complete has posted nothing.
 _REFUSALS = (errno.EINVAL, errno.ENOMEM, errno.ENOSPC, errno.EOPNOTSUPP)
 
 
@@ -104,7 +104,7 @@ class QueuePair(QueueStates, Sender):
         if self.srq is not None:
             raise ValueError("post_receive: this queue pair has an SRQ; post to that")
         self._require("post_receive", QueuePairState.INIT)
-        spans = receiving.spans_of(into, self.domain, self.elements, writes=True)
+        spans = spans_of(into, self.domain, self.elements, writes=True)
         post = partial(self.context._pointer.ops.post_recv, self._pointer)
         receiving.post_receive("ibv_post_recv", post, self._receives, self.domain, spans, wr_id)
 

@@ -120,13 +120,13 @@ class QueueStates(Resource):
         :param qkey: what a datagram must carry to be received (UD)
         """
         self._expect("to_init", QueuePairState.RESET, QueuePairState.INIT)
-        self.context.query_port(port, gids=False)
+        self.context.query_port(port, gids=False)  # For its error, if there is no such port.
         members = {"port_num": port, "pkey_index": unsigned("pkey_index", pkey_index, 16)}
         if self.type is QueuePairType.UD:
             members["qkey"] = unsigned("qkey", qkey, 32)
         else:
             members["qp_access_flags"] = access.value
-        if code := self._try(qp_state=QueuePairState.INIT, **members):
+        if code := self._try_modify(qp_state=QueuePairState.INIT, **members):
             remedy = {
                 errno.EINVAL: f"the device refused pkey_index {pkey_index} or access {access.name}",
                 errno.EPERM: f"qkey {qkey:#x} has its top bit set, which needs CAP_NET_RAW",
@@ -187,7 +187,7 @@ class QueueStates(Resource):
         if self.type is QueuePairType.RC:
             members["max_dest_rd_atomic"] = self._checked_reads(reads, "max_qp_rd_atom")
             members["min_rnr_timer"] = unsigned("rnr_timer", rnr_timer, 5)
-        if code := self._try(qp_state=QueuePairState.RTR, **members):
+        if code := self._try_modify(qp_state=QueuePairState.RTR, **members):
             remedy = address_vector.diagnose(code, peer.lid, peer.gid, gid_index)
             raise failed(f"ibv_modify_qp to RTR on {self.context.name}", code, remedy)
 
@@ -240,18 +240,14 @@ class QueueStates(Resource):
         return reads
 
     def _modify(self, **members: Any) -> None:
-        if code := self._try(**members):
+        if code := self._try_modify(**members):
             values = ", ".join(f"{k}={getattr(v, 'name', v)}" for k, v in members.items())
             raise failed(f"ibv_modify_qp of {values} on {self.context.name}", code)
 
-    def _try(self, **members: Any) -> int:
+    def _try_modify(self, **members: Any) -> int:
+        """Set these members of ``struct ibv_qp_attr``, and return an errno or 0."""
         self._check_open()
         ffi, verbs, _ = load()
         attributes = ffi.new("struct ibv_qp_attr *", members)
-        return abs(
-            int(
-                verbs.ibv_modify_qp(
-                    self._pointer, attributes, sum(map(_MASKS.__getitem__, members))
-                )
-            )
-        )
+        mask = sum(_MASKS[member] for member in members)
+        return abs(int(verbs.ibv_modify_qp(self._pointer, attributes, mask)))

@@ -17,16 +17,17 @@ from .address_handle import Destination
 from .completions import Opcode
 from .ledger import Entry
 from .library import load
+from .local_memory import Memory, element_array, spans_of
 from .memory_region import WRITING, MemoryRegion, Span
 from .memory_window import MemoryWindow
 from .queue_states import QueuePairType
-from .receiving import Memory, element_array, spans_of
 from .resource import Resource
 
 if TYPE_CHECKING:
     from .queue_pair import QueuePair
 
-_RELIABLE_ONLY = (Opcode.RDMA_READ, Opcode.FETCH_ADD, Opcode.COMP_SWAP)
+# These bring data back, which only a reliable connection can.
+_FETCHING = (Opcode.RDMA_READ, Opcode.FETCH_ADD, Opcode.COMP_SWAP)
 
 
 @dataclass(slots=True)
@@ -224,7 +225,7 @@ class Sender:
         library, queue_pair = load(), self._queue_pair
         ffi, kind = library.ffi, queue_pair.type
         queue_pair._check_open()
-        fetches = opcode in _RELIABLE_ONLY
+        fetches = opcode in _FETCHING
         if (kind is QueuePairType.UD and opcode is not Opcode.SEND) or (
             kind is QueuePairType.UC and fetches
         ):

@@ -7,8 +7,8 @@ from . import abi, receiving
 from .failures import failed, pinning_failed
 from .ledger import Ledger
 from .library import load
+from .local_memory import Memory, spans_of
 from .protection_domain import ProtectionDomain
-from .receiving import Memory
 from .resource import Resource
 
 
@@ -33,7 +33,7 @@ class SharedReceiveQueue(Resource):
     def post_receive(self, into: Memory = (), *, wr_id: int = 0) -> None:
         """Offer memory for one message."""
         self._check_open()
-        spans = receiving.spans_of(into, self.domain, self.elements, writes=True)
+        spans = spans_of(into, self.domain, self.elements, writes=True)
         post = partial(self.context._pointer.ops.post_srq_recv, self._pointer)
         receiving.post_receive("ibv_post_srq_recv", post, self._receives, self.domain, spans, wr_id)
 
