@@ -1,41 +1,104 @@
-"""The project's checks. Arguments after ``--`` go to pytest."""
+"""The project's checks. See CONTRIBUTING.md."""
 
+import os
+import shutil
+import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests"]
-nox.options.reuse_venv = "yes"
-
 PROJECT = nox.project.load_toml("pyproject.toml")
-WITH_EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+EXTRAS = PROJECT["project"]["optional-dependencies"]
+WITH_EXTRAS = f".[{','.join(EXTRAS)}]"
+THIS_PYTHON = sysconfig.get_python_version()
+PYTHONS = sorted({"3.11", "3.12", "3.13", "3.14", "3.15", THIS_PYTHON})
+
+nox.options.sessions = ["lint", "types", "docs", "package", f"tests-{THIS_PYTHON}"]
+nox.options.reuse_venv = "yes"
+nox.options.error_on_missing_interpreters = False
+# So that the Python which runs nox is always found, and its tests are never skipped.
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
 
 def group(name: str) -> tuple[str, ...]:
     return nox.project.dependency_groups(PROJECT, name)
 
 
+def python_of(session: nox.Session) -> str:
+    return str(Path(session.bin, "python").absolute())
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style and formatting."""
+    """Check style, formatting and the layers."""
     session.install(*group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
 
 
 @nox.session
 def types(session: nox.Session) -> None:
-    """Type-check the package, the examples and this file."""
-    session.install("-e", WITH_EXTRAS, "nox", *group("types"))
+    """Type-check the package, the examples and the scripts."""
+    session.install("-e", WITH_EXTRAS, *group("types"))
     session.run("mypy")
     session.run("mypy", "examples", "soak", "noxfile.py")
 
 
 @nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/docs."""
+    session.install("-e", WITH_EXTRAS, *group("docs"))
+    session.run("sphinx-build", "-EqW", "--keep-going", "-b", "html", "docs", "build/docs")
+
+
+@nox.session
+def package(session: nox.Session) -> None:
+    """Install the wheel, and a git URL, outside the checkout, and use them as a user would."""
+    session.install(*group("package"))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        # With no options, this builds the wheel from the sdist.
+        session.run("python", "-m", "build", "--outdir", folder, silent=True)
+        (wheel,), (sdist,) = folder.glob("*-py3-none-any.whl"), folder.glob("*.tar.gz")
+        shutil.unpack_archive(sdist, folder)
+        repository = folder / sdist.name.removesuffix(".tar.gz")
+        git = ["git", "-C", str(repository), "-c", "user.name=nox", "-c", "user.email="]
+        for step in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Check"]:
+            session.run(*git, *step, external=True, silent=True)
+        for program in "examples/echo.py", *map(str, Path("tests/package").glob("*.py")):
+            shutil.copy(program, folder)
+
+        with session.chdir(folder):
+            for kind, source in ("git", f"git+{repository.as_uri()}"), ("wheel", str(wheel)):
+                session.run("python", "-m", "venv", "--without-pip", kind)
+                python = str(folder / kind / "bin/python")
+                pip = ["python", "-m", "pip", "--python", python, "install", "--quiet"]
+                session.run(*pip, source, env={"CC": "false"})
+                session.run(python, "-IW", "error", "echo.py", external=True)
+                session.run(python, "-IW", "error", "bare_install.py", external=True)
+            session.run(*pip, f"{wheel}[grpc,http]", "types-grpcio")
+            session.run(python, "-IW", "error", "typed_program.py", external=True)
+            session.run("mypy", "--strict", "--python-executable", python, "typed_program.py")
+            session.run("pyright", "--pythonpath", python, "typed_program.py")
+
+
+@nox.session(python=PYTHONS)
 def tests(session: nox.Session) -> None:
     """Run the suite on the soft provider, or with ``-- --rdma-address ADDR`` on a device."""
     session.install("-e", WITH_EXTRAS, *group("test"))
+    session.run("pytest", *session.posargs)
+
+
+@nox.session(python=PYTHONS[0])
+def lowest(session: nox.Session) -> None:
+    """Run the suite with the oldest version of each dependency that is declared to work."""
+    declared = PROJECT["project"]["dependencies"] + [r for extra in EXTRAS.values() for r in extra]
+    pins = [requirement.replace(">=", "==") for requirement in declared]
+    session.install("uv")  # pip takes many minutes to find test tools that fit those.
+    session.run("uv", "pip", "install", "--quiet", "-e", ".", *pins, *group("test"))
     session.run("pytest", *session.posargs)
 
 
@@ -43,27 +106,47 @@ def tests(session: nox.Session) -> None:
 def lab(session: nox.Session) -> None:
     """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
     session.install("-e", WITH_EXTRAS, *group("test"))
-    # By its full path: a version manager's shim takes seconds on an emulated CPU.
-    python = str(Path(session.bin, "python").absolute())
-    # The guest's writes are thrown away, so it would otherwise compile everything on every boot.
-    session.run(python, "-m", "compileall", "-q", "src", "examples")
+    prepare_for_lab(session)
+    session.run(
+        *("lab/rdma-lab", "--timeout", "1320", "--", python_of(session)),
+        *("-m", "pytest", "--timeout=180", *session.posargs),
+        external=True,
+    )
+
+
+def prepare_for_lab(session: nox.Session) -> None:
+    """The guest's writes are thrown away, so it would otherwise compile all on every boot."""
+    session.run("python", "-m", "compileall", "-q", "src", "examples")
     stdlib = sysconfig.get_path("stdlib")
     session.run(
-        *(python, "-m", "compileall", "-qq", "-x", "/(site-packages|tests?)/", stdlib),
+        *("python", "-m", "compileall", "-qq", "-x", "/(site-packages|tests?)/", stdlib),
         success_codes=[0, 1],  # A system Python is read-only, and already compiled.
     )
     # Collecting caches the tests with their assertions rewritten, which compileall cannot do.
     session.run(
-        *(python, "-m", "pytest", "--collect-only", "-q", *_paths(session.posargs)),
-        env={"PYTHONDONTWRITEBYTECODE": None},
-        success_codes=[0, 5],  # 5: all of them run only in the lab.
-        silent=True,
+        "pytest", "--collect-only", "-q", env={"PYTHONDONTWRITEBYTECODE": None}, silent=True
     )
+
+
+@nox.session
+def coverage(session: nox.Session) -> None:
+    """Measure branch coverage on the host and in the lab, and demand 90% of the two together."""
+    session.install("-e", WITH_EXTRAS, "coverage", *group("test"))
+    folder = Path("build/coverage")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    measure = [python_of(session), "-m", "coverage", "run", "-m", "pytest", "-q"]
+    session.run(*measure)
+    prepare_for_lab(session)
+    # These reach what only a device can. The rest would double the time, and add next to nothing.
+    on_devices = ["tests/verbs", "tests/lowlevel", "tests/core", "tests/cli"]
     session.run(
-        *("lab/rdma-lab", "--timeout", "1320", "--"),
-        *(python, "-m", "pytest", "--timeout=180", *session.posargs),
+        *("lab/rdma-lab", "--timeout", "2400", "--out", folder, "--"),
+        *(*measure, "--timeout=300", *on_devices),
         external=True,
     )
+    session.run("coverage", "combine", "--quiet")
+    session.run("coverage", "report")
 
 
 @nox.session
@@ -88,7 +171,7 @@ def bench(session: nox.Session) -> None:
 def soak(session: nox.Session) -> None:
     """Load streams for ten minutes. ``-- lab`` does it on rxe; other arguments go to the script."""
     session.install("-e", ".[trio]")
-    command = [str(Path(session.bin, "python").absolute()), "soak/soak.py"]
+    command = [python_of(session), "soak/soak.py"]
     arguments = session.posargs
     if arguments[:1] == ["lab"]:
         # The script stops by itself and has a watchdog, so this limit is only for a stuck guest.
@@ -113,7 +196,3 @@ def fuzz(session: nox.Session) -> None:
             *("python", "fuzz/run.py", target, corpus, f"-max_total_time={seconds}"),
             *("-timeout=30", "-print_final_stats=1", f"-artifact_prefix={corpus}-"),
         )
-
-
-def _paths(arguments: list[str]) -> list[str]:
-    return [argument for argument in arguments if argument.startswith("tests/")]
