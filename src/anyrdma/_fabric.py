@@ -11,15 +11,16 @@ from anyio import ConnectionFailed
 from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 
-from ._core.accepting import Acceptor, check_settings
-from ._core.addressing import Host, find_device, provider_setting, resolve
+from ._core.accepting import Acceptor
+from ._core.addressing import Host, backend_for, find_device, provider_setting, resolve
 from ._core.circuit import Circuit
-from ._core.connecting import OutgoingConnection, backend_for, find_route
+from ._core.connecting import OutgoingConnection, find_route
 from ._core.connection import Connection
 from ._core.domain import Domain
 from ._core.handshake import PreparedConnection, prepare
 from ._core.lobby import places_to_listen
 from ._core.scope import Scope, open_scope
+from ._core.settings import check_settings
 from ._model.addresses import Address
 from ._model.errors import ConnectionRejectedError
 from ._model.options import Options

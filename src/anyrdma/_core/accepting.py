@@ -14,31 +14,16 @@ from .._model.addresses import Address
 from .._model.options import Options
 from .backend import Backend
 from .circuit import Circuit
-from .connecting import private_bytes, until_established
+from .connecting import private_bytes
 from .connection import Connection
 from .domain import Domain
 from .lobby import Lobby, Request
 from .pump import Signal
 from .scope import Scope
+from .settings import check_settings
 
 if TYPE_CHECKING:
     from .._model.regions import Buffer
-
-
-def check_settings(
-    scope: Scope, options: Options | None, domain: Domain | None, default: Options | None = None
-) -> Options:
-    """Check the arguments that all ways to connect take, and return the options to use."""
-    scope.check_open()
-    if domain is not None:
-        if not isinstance(domain, Domain):
-            raise TypeError(f"domain must come from fabric.open_domain(), not be {domain!r}")
-        if domain._scope is not scope:
-            raise ValueError("the domain belongs to another fabric")
-        domain._check_open()
-    if options is not None and not isinstance(options, Options):
-        raise TypeError(f"options must be an anyrdma.Options, not {options!r}")
-    return options or default or Options()
 
 
 @final
@@ -74,7 +59,7 @@ class IncomingConnection(AsyncResource):
                 with anyio.fail_after(circuit.options.handshake_timeout):
                     if not circuit.ended:
                         circuit.link.accept(data)
-                    await until_established(circuit)
+                    await circuit.wait_established()
             except OSError as error:
                 silent = TimeoutError("the peer did not finish connecting in time")
                 circuit.end(error if error.args else silent)

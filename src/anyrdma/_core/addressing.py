@@ -12,11 +12,13 @@ from anyio.lowlevel import checkpoint
 
 from .._model.addresses import Address
 from .._model.errors import UnsupportedError
+from .._model.peer_log import logger
 from .._model.provider import Device
 from .._model.regions import unsigned
 from .._verbs import discovery
 from .backend import Backend
-from .scope import Scope, logger
+from .domain import Domain
+from .scope import Scope
 
 Host = str | ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -98,7 +100,7 @@ async def choose_provider(host: Host | None = None, provider: str | None = None)
     return _choose(setting, None if host is None else (await resolve(host, 0))[0])
 
 
-def provider_for(scope: Scope, address: Address | None) -> str:
+def _provider_for(scope: Scope, address: Address | None) -> str:
     if scope.provider != "auto":
         return scope.provider
     choice = _choose("auto", address)
@@ -106,6 +108,10 @@ def provider_for(scope: Scope, address: Address | None) -> str:
         scope.explained_soft = True
         logger.info("using the soft provider (iWARP over TCP), because %s", choice.reason)
     return choice.provider
+
+
+def backend_for(scope: Scope, address: Address, domain: Domain | None) -> Backend:
+    return scope.backend(_provider_for(scope, address)) if domain is None else domain._backend
 
 
 async def find_device(scope: Scope, name: str | None, host: Host | None) -> tuple[Backend, Device]:
@@ -116,7 +122,7 @@ async def find_device(scope: Scope, name: str | None, host: Host | None) -> tupl
     if name is not None and scope.provider == "auto":
         provider = "soft" if name == "soft" else "verbs"
     else:
-        provider = provider_for(scope, address)
+        provider = _provider_for(scope, address)
     backend = scope.backend(provider)
     if provider == "verbs" and address is not None and not address.is_wildcard:
         name = discovery.device_for(address.host)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from anyio.abc import TaskGroup
 
+from .._model.errors import ConnectionRejectedError
 from .._model.provider import Channel, Link, LinkEvent, Listener, Provider
 from .pump import Pump
 
@@ -45,6 +47,20 @@ class Backend:
     def release(self, link: Link | Listener) -> None:
         self.routes.pop(link, None)
         link.close()
+
+    @contextmanager
+    def naming_errors(self, attempt: str) -> Iterator[None]:
+        """Add what was attempted, and with which provider, to the provider's errors."""
+        try:
+            yield
+        except OSError as error:
+            text = f"cannot {attempt} with the {self.provider.name} provider: "
+            text += error.strerror or str(error)
+            if isinstance(error, ConnectionRejectedError):
+                raise ConnectionRejectedError(text, error.private_data) from None
+            kind = type(error)
+            named = kind(text) if error.errno is None else kind(error.errno, text)
+            raise named.with_traceback(error.__traceback__) from error.__cause__
 
     def _route(self, event: LinkEvent) -> None:
         handler = self.routes.get(event.listener or event.link)

@@ -11,34 +11,12 @@ from anyio import BrokenResourceError, ClosedResourceError
 from .._model.completions import WorkStatus
 from .._model.errors import RdmaError, WorkError
 from .._model.options import Options
-from .._model.provider import Completion, Limits, Link, LinkChange, LinkEvent, QueueShape
+from .._model.provider import Completion, Link, LinkChange, LinkEvent
 from .backend import Backend
 from .domain import Domain
 from .pump import Signal
 from .scope import Scope
-
-_DEFAULT_READS = 16
-_DEFAULT_ELEMENTS = 8
-
-
-def _shape(options: Options, limits: Limits, device: str, depths: tuple[int, int]) -> QueueShape:
-    shape = QueueShape(
-        send_depth=depths[0],
-        receive_depth=depths[1],
-        elements=options.max_elements or min(_DEFAULT_ELEMENTS, limits.elements),
-        reads=options.max_reads or min(_DEFAULT_READS, limits.reads),
-    )
-    reserved = shape.send_depth - options.send_depth
-    for name, value, most in (
-        ("send_depth", options.send_depth, limits.queue_depth - reserved),
-        ("receive_depth", shape.receive_depth, limits.queue_depth),
-        ("max_elements", shape.elements, limits.elements),
-        ("max_reads", shape.reads, limits.reads),
-        ("max_message_size", options.max_message_size, limits.message_size),
-    ):
-        if value > most:
-            raise ValueError(f"Options.{name} is {value}, and {device} allows at most {most}")
-    return shape
+from .settings import queue_shape
 
 
 class Circuit:
@@ -68,8 +46,7 @@ class Circuit:
             self.device = device = link.device
             self.local_address = link.local_address
             self.remote_address = link.remote_address
-            depths = depths or (options.send_depth, options.receive_depth)
-            self.shape = _shape(options, device.limits, device.name, depths)
+            self.shape = queue_shape(options, device, depths)
             self.pump = backend.pump_for(device.channel)
             self.domain = domain = domain or Domain(scope, backend, device)
             domain._check_open()
@@ -106,7 +83,9 @@ class Circuit:
         self.failed_id: int | None = None
         self._reaping = False
         self._flushed_early = False
-        self._lost: tuple[OSError | None] | None = None
+        #: Whether to end as soon as what has completed is dispatched, and what to blame then.
+        self._lost = False
+        self._loss: OSError | None = None
         backend.routes[link] = self._on_link_event
         domain._circuits.add(self)
         self.pump.add(self)
@@ -124,10 +103,10 @@ class Circuit:
         if completions := polled or self.queue.poll():
             self._dispatch(completions)
             # Completions may have landed between that poll and the fault that it showed.
-            if self._lost is not None and not self.ended:
+            if self._lost and not self.ended:
                 self._dispatch(self.queue.poll())
-        if self._lost is not None and not self.ended:
-            self.end(self.cause or self.queue.failure() or self._lost[0])
+        if self._lost and not self.ended:
+            self.end(self.cause or self.queue.failure() or self._loss)
         return bool(completions)
 
     def _dispatch(self, completions: Sequence[Completion]) -> None:
@@ -155,7 +134,7 @@ class Circuit:
             # iWARP flushes before the connection manager says why, so wait for its event.
             self._flushed_early = True
             return
-        self._lost = self._lost or (None,)
+        self._lost = True
         # A flush only shows that something else went wrong.
         if status is not WorkStatus.WR_FLUSH_ERR and self.cause is None and not self.ended:
             self.cause = WorkError(f"{status.name}: {status.explanation}", status)
@@ -165,7 +144,8 @@ class Circuit:
         """End, but only after dispatching all that has completed: it may be the peer's last."""
         if cause is not None and cause.errno == errno.ENOTCONN:
             cause = None
-        self._lost = self._lost or (cause,)
+        if not self._lost:
+            self._lost, self._loss = True, cause
         if not self._reaping:
             self.reap()
 
@@ -211,6 +191,14 @@ class Circuit:
             if self._flushed_early:
                 self.lose(None)
 
+    async def wait_established(self) -> None:
+        while not (self.established or self.ended):
+            await self.changed.wait()
+        if self.closed:
+            raise self.unusable()
+        if not self.established:
+            raise self.cause or ConnectionResetError(errno.ECONNRESET, self.reason)
+
     def _on_link_event(self, event: LinkEvent) -> None:
         if event.change is LinkChange.ESTABLISHED:
             self.peer_private_data = self.peer_private_data or event.private_data
@@ -224,6 +212,10 @@ class Circuit:
     @property
     def reason(self) -> str:
         return "the peer disconnected" if self.cause is None else str(self.cause)
+
+    def check_usable(self) -> None:
+        if self.closed or self.ended:
+            raise self.unusable()
 
     def unusable(self) -> Exception:
         """Return the error for a call that finds the circuit closed or ended."""

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, final
 
 import anyio
@@ -12,24 +10,18 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from .._model.addresses import Address
-from .._model.errors import ConnectionRejectedError, RdmaError
+from .._model.errors import RdmaError
 from .._model.options import Options
 from .._model.provider import Link, LinkChange, LinkEvent
 from .._model.regions import flat_view
-from .addressing import provider_for
 from .backend import Backend
 from .circuit import Circuit
 from .connection import Connection
-from .domain import Domain
 from .pump import Signal
 from .scope import Scope, Stage
 
 if TYPE_CHECKING:
     from .._model.regions import Buffer
-
-
-def backend_for(scope: Scope, address: Address, domain: Domain | None) -> Backend:
-    return scope.backend(provider_for(scope, address)) if domain is None else domain._backend
 
 
 def private_bytes(call: str, data: Buffer, most: int) -> bytes:
@@ -40,20 +32,6 @@ def private_bytes(call: str, data: Buffer, most: int) -> bytes:
             f"send the rest once connected"
         )
     return view.tobytes()
-
-
-@contextmanager
-def naming(attempt: str, backend: Backend) -> Iterator[None]:
-    """Add what was attempted, and with which provider, to the provider's errors."""
-    try:
-        yield
-    except OSError as error:
-        text = f"cannot {attempt} with the {backend.provider.name} provider: "
-        text += error.strerror or str(error)
-        if isinstance(error, ConnectionRejectedError):
-            raise ConnectionRejectedError(text, error.private_data) from None
-        named = type(error)(text) if error.errno is None else type(error)(error.errno, text)
-        raise named.with_traceback(error.__traceback__) from error.__cause__
 
 
 def _timed_out(options: Options) -> TimeoutError:
@@ -85,7 +63,7 @@ async def find_route(scope: Scope, backend: Backend, address: Address, options: 
     if not address.port:
         raise ValueError("cannot connect to port 0; ask the listener for its local_port")
     resolution = _Resolution()
-    with naming(f"connect to {address}", backend):
+    with backend.naming_errors(f"connect to {address}"):
         scope.check_open()
         link = backend.provider.resolve(address)
         backend.routes[link] = resolution.on_event
@@ -106,25 +84,17 @@ async def find_route(scope: Scope, backend: Backend, address: Address, options: 
     return link
 
 
-async def until_established(circuit: Circuit) -> None:
-    while not (circuit.established or circuit.ended):
-        await circuit.changed.wait()
-    if circuit.closed:
-        raise circuit.unusable()
-    if not circuit.established:
-        raise circuit.cause or ConnectionResetError(errno.ECONNRESET, circuit.reason)
-
-
 async def connect(circuit: Circuit, private_data: bytes) -> None:
+    """Connect, and wait until established. On failure the caller closes the circuit."""
     link = circuit.link
-    with naming(f"connect to {circuit.remote_address}", circuit.backend):
+    with circuit.backend.naming_errors(f"connect to {circuit.remote_address}"):
         with anyio.move_on_after(circuit.options.connect_timeout):
             if not circuit.ended and link.connect_blocks:
                 # The link cleans up after a thread that is abandoned.
                 await anyio.to_thread.run_sync(link.connect, private_data, abandon_on_cancel=True)
             elif not circuit.ended:
                 link.connect(private_data)
-            await until_established(circuit)
+            await circuit.wait_established()
             return
         raise _timed_out(circuit.options)
 

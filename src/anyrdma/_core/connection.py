@@ -43,6 +43,7 @@ from .plan import (
     plan_plain,
 )
 from .queues import Queues
+from .scope import close_after_block
 from .staging import Staging
 from .work import PendingWork
 
@@ -132,10 +133,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         return plan_pages(self._usable_circuit(), pages)
 
     def _usable_circuit(self) -> Circuit:
-        circuit = self._circuit
-        if circuit.closed or circuit.ended:
-            raise circuit.unusable()
-        return circuit
+        self._circuit.check_usable()
+        return self._circuit
 
     async def execute(self, work: Work) -> WorkCompletion:
         """Run a request, any number of them in order, or a batch.
@@ -148,6 +147,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         """
         await checkpoint()
         circuit, sends = self._circuit, self._sends
+        # One plain request is the usual case, and skips the batch. What this shares with post()
+        # is written out, since another coroutine would cost every request.
         if (
             isinstance(work, self._prompt_kinds)
             and is_plain(circuit, work)
@@ -344,11 +345,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         exc_val: BaseException | None,
         exc_tb: TracebackType | None,
     ) -> None:
-        # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
-        if isinstance(exc_val, KeyboardInterrupt):
-            self._abort()
-        else:
-            await self.aclose()
+        await close_after_block(self, exc_val)
 
     def _abort(self) -> None:
         self._queues._abort()

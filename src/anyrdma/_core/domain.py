@@ -102,6 +102,7 @@ class Domain(AsyncResource):
                     sink.close()
 
     async def _pin(self, view: memoryview, access: Access) -> Registration:
+        """Register, in a thread if that is slow. What a cancelled caller leaves is closed."""
         await checkpoint()
         self._check_open()
         if not self._is_slow(len(view)):

@@ -53,8 +53,7 @@ class PreparedConnection(AsyncResource):
             )
         await checkpoint()
         circuit = self._connection._circuit
-        if circuit.closed or circuit.ended:
-            raise circuit.unusable()
+        circuit.check_usable()
         if circuit.established:
             raise RuntimeError("handshake() has been called already")
         try:

@@ -14,13 +14,13 @@ from anyio.lowlevel import checkpoint
 
 from .._model.addresses import Address
 from .._model.options import Options
+from .._model.peer_log import logger
 from .._model.provider import Link, LinkChange, LinkEvent, Listener
-from .addressing import Host, resolve
+from .addressing import Host, backend_for, resolve
 from .attributes import Attributes, local_attributes
 from .backend import Backend
-from .connecting import backend_for, naming
 from .domain import Domain
-from .scope import Scope, Stage, logger
+from .scope import Scope, Stage
 
 #: The most peers that may wait, silent or with a request. They have no queue pair yet.
 _CAPACITY = 1024
@@ -46,6 +46,7 @@ class Request(NamedTuple):
 async def places_to_listen(
     scope: Scope, host: Host | None, port: int, domain: Domain | None
 ) -> list[tuple[Backend, Address]]:
+    """Return each address that ``host`` stands for, with the backend that is to listen there."""
     if host is None or host == "":
         addresses = await resolve("0.0.0.0", port) + await resolve("::", port)
     else:
@@ -107,7 +108,7 @@ class Lobby:
         for backend, (host, _) in places:
             address = Address(host, port)
             try:
-                with naming(f"listen on {address}", backend):
+                with backend.naming_errors(f"listen on {address}"):
                     listener = backend.provider.listen(address, _CAPACITY)
             except OSError as error:
                 # A name may have an IPv6 address on a host that has no IPv6.

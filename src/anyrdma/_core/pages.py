@@ -14,6 +14,8 @@ from .._model.requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, ch
 
 
 class Pages:
+    """Checked pages, which stand in for the sequence of their requests."""
+
     def __init__(
         self,
         opcode: int,
@@ -102,6 +104,7 @@ def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memor
 
 @lru_cache(maxsize=4)
 def _ones(count: int) -> int:
+    """Return ``count`` 64-bit words that each hold 1, as one integer."""
     return int.from_bytes(array("Q", [1]) * count, sys.byteorder)
 
 

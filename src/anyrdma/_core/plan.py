@@ -20,6 +20,7 @@ from .pages import Pages
 #: or an encoded chain (for several). Only the last is signalled.
 Step = tuple[int, int, Any]
 
+#: In bytes. Such a request is done before a task could wake.
 _SHORT_REQUEST = 1024
 
 _NEEDS = {
@@ -100,7 +101,7 @@ def plan(circuit: Circuit, work: Iterable[WorkRequest]) -> Batch:
             raise TypeError(f"expected a work request, not {type(request).__name__}")
         operation = request._operation
         if len(operation[1]) > 1 or operation[2] > longest:
-            check_size(circuit, operation)
+            _check_size(circuit, operation)
         # Neighbours mostly agree, and comparing is cheaper than adding to a set.
         if request._regions != latest_regions:
             latest_regions = request._regions
@@ -140,7 +141,7 @@ def plan_plain(circuit: Circuit, request: WorkRequest, wr_id: int) -> Batch:
 
 def plan_pages(circuit: Circuit, pages: Pages) -> Batch:
     check_regions(circuit, (pages.region,))
-    check_size(circuit, (pages.opcode, (), pages.length, 0, 0, 0, 0))
+    _check_size(circuit, (pages.opcode, (), pages.length, 0, 0, 0, 0))
     total = pages.length * len(pages)
     return _encoded(Batch(circuit, pages, (pages.region,), (pages.opcode,), total))
 
@@ -160,8 +161,7 @@ async def encode_with_read_sinks(batch: Batch) -> None:
     sinks = [region for region in targets if Access.REMOTE_WRITE not in region._access]
     circuit = batch._circuit
     await circuit.domain._open_for_reads(sinks)
-    if circuit.closed or circuit.ended:
-        raise circuit.unusable()
+    circuit.check_usable()
     check_regions(circuit, batch._regions)
     _encode(batch, {each._lkey: each._read_sink.lkey for each in sinks if each._read_sink})
 
@@ -177,7 +177,7 @@ def _encode(batch: Batch, sink_keys: dict[int, int]) -> None:
     queue, requests, count = batch._circuit.queue, batch._requests, batch._count
     depth = batch._circuit.options.send_depth
     # Work that overflows the queue goes in halves, so that one is posted while the other runs.
-    # Not so short requests, which are done before a task could wake: fewer steps are cheaper.
+    # Short requests gain nothing by that, and fewer steps are cheaper.
     whole = count <= depth or batch._length <= count * _SHORT_REQUEST
     size = depth if whole else max(depth // 2, 1)
     if RECEIVE in batch._opcodes:
@@ -200,7 +200,7 @@ def _encode(batch: Batch, sink_keys: dict[int, int]) -> None:
     batch._steps = steps
 
 
-def check_size(circuit: Circuit, operation: Operation) -> None:
+def _check_size(circuit: Circuit, operation: Operation) -> None:
     opcode, segments, length = operation[:3]
     name, limits = circuit.device.name, circuit.device.limits
     if length > limits.message_size and opcode != RECEIVE:

@@ -91,6 +91,8 @@ class Reaper(Protocol):
 
 
 class Pump:
+    """Attends one channel, and reaps the queue pairs that report on it."""
+
     def __init__(
         self, channel: Channel, spin: float, on_link_event: Callable[[LinkEvent], None]
     ) -> None:
@@ -105,7 +107,9 @@ class Pump:
         self._spinning = False
         self._led = False
         self._quickest_checkpoint = inf
+        #: A count by which a leader notices that others have begun to wait.
         self._waits = 0
+        #: How many waits are still to go without a spin, and how many after the next vain one.
         self._rest = 0
         self._next_rest = 0
         self._stopped = False
@@ -188,6 +192,7 @@ class Pump:
             self._leave()
 
     def _leave(self) -> None:
+        """Stop attending the channel, and hand it to the leader or the pump's task."""
         if not self._stopped and not self._spinning:
             self._settle()
             if not self._led:
@@ -233,6 +238,7 @@ class Pump:
             self._leave()
 
     async def _lead(self, signal: Signal) -> None:
+        """Sleep on the channel itself, until ``signal`` is notified or others wait too."""
         seen = signal.count
         waits = self._waits
         self._gate.modify(self._descriptor, 0)
@@ -274,6 +280,7 @@ class Pump:
         return found
 
     def _settle(self) -> None:
+        """Empty the poll list, leaving each queue pair armed or dormant."""
         while self._poll_list:
             reaper, _ = self._poll_list.popitem()
             if reaper.expected:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import logging
 import time
 import warnings
 from collections import deque
@@ -20,8 +19,6 @@ from .._model.peer_log import PeerLog
 from .backend import Backend, load_provider
 from .timers import Timers
 
-logger = logging.getLogger("anyrdma")
-
 #: For this many seconds, what is dropped may only be waiting for its fabric's block to end.
 _GRACE = 10.0
 
@@ -31,6 +28,15 @@ class Resource(Protocol):
 
     def _abort(self) -> None:
         """Close at once. Being synchronous, this is the step that no cancellation can skip."""
+
+
+async def close_after_block(resource: Resource, error: BaseException | None) -> None:
+    """Close at the end of an ``async with`` block that raised ``error``, if anything."""
+    # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
+    if isinstance(error, KeyboardInterrupt):
+        resource._abort()
+    else:
+        await resource.aclose()
 
 
 class Stage(enum.Enum):
@@ -45,6 +51,8 @@ class Stage(enum.Enum):
 
 
 class Scope:
+    """The inside of a fabric. It closes, stage by stage, whatever it has been told to ``own``."""
+
     def __init__(self, tasks: TaskGroup, provider: str, spin: float) -> None:
         self.provider = provider
         self.timers = Timers()
@@ -88,6 +96,7 @@ class Scope:
         self._resources[resource] = stage
 
     def warn_of_leaks(self) -> None:
+        """Warn of what was dropped long ago. Public methods call this directly, for the stack."""
         while self._dropped and time.monotonic() - self._dropped[0][0] >= _GRACE:
             if (leaked := self._dropped.popleft()[1]) in self._resources:
                 message = f"unclosed {leaked}: it is held until its fabric closes"

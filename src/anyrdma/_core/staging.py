@@ -10,7 +10,7 @@ from .circuit import Circuit
 from .slots import allocate
 
 #: Up to this size, copying is cheaper than pinning.
-BOUNCE_SIZE = 64 * 1024
+_BOUNCE_SIZE = 64 * 1024
 
 
 class Staging:
@@ -27,9 +27,8 @@ class Staging:
     ) -> AsyncIterator[MemoryRegion]:
         """Yield a region whose first bytes stand for ``view``."""
         circuit, length = self._circuit, len(view)
-        if circuit.closed or circuit.ended:
-            raise circuit.unusable()
-        if length > BOUNCE_SIZE or self._lent:
+        circuit.check_usable()
+        if length > _BOUNCE_SIZE or self._lent:
             # A source is registered read-only, so that pinning need not copy shared pages.
             own = view if incoming else view.toreadonly()
             region = await circuit.domain.register(own or bytearray(1))
@@ -41,7 +40,7 @@ class Staging:
             return
 
         if self._bounce is None:
-            self._bounce = allocate(circuit, BOUNCE_SIZE)
+            self._bounce = allocate(circuit, _BOUNCE_SIZE)
         bounce = self._bounce.buffer[:length]
         self._lent = True
         try:

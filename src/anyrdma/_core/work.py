@@ -135,7 +135,7 @@ class WorkQueue:
         """
         circuit, operation = self.circuit, request._operation
         queue, wr_id = circuit.queue, circuit.next_id
-        circuit.next_id = wr_id + 1
+        circuit.next_id = wr_id + 1  # This is take_ids(1), without the call.
         refusal = None
         try:
             try:

@@ -10,22 +10,22 @@ from typing import NoReturn, Protocol
 from weakref import WeakSet
 
 
-class Heirloom(Protocol):
+class ForkObserver(Protocol):
     def after_fork(self) -> None:
         """Let go, in the child, without touching the event loop or what the parent shares."""
 
 
-_heirlooms: WeakSet[Heirloom] = WeakSet()
+_observers: WeakSet[ForkObserver] = WeakSet()
 
 
-def tell_of_forks(heirloom: Heirloom) -> None:
-    _heirlooms.add(heirloom)
+def tell_of_forks(observer: ForkObserver) -> None:
+    _observers.add(observer)
 
 
 def _in_child() -> None:
-    for heirloom in list(_heirlooms):
-        heirloom.after_fork()
-    _heirlooms.clear()
+    for observer in list(_observers):
+        observer.after_fork()
+    _observers.clear()
 
 
 os.register_at_fork(after_in_child=_in_child)

@@ -1,4 +1,4 @@
-"""Logging what peers cause, at a rate that they cannot choose."""
+"""The logger, and a way to log what peers cause at a rate that they cannot choose."""
 
 import logging
 from dataclasses import dataclass

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .._core.connecting import backend_for, connect, find_route, naming
+from .._core.addressing import backend_for
+from .._core.connecting import connect, find_route
 from .._core.domain import Domain
 from .._core.scope import Scope
 from .._model.addresses import Address
@@ -20,7 +21,7 @@ async def connect_stream(
     pipe = Pipe(scope, backend, link, options, domain)
     try:
         await connect(pipe.circuit, pipe.greeting.to_bytes())
-        with naming(f"connect to {address}", backend):
+        with backend.naming_errors(f"connect to {address}"):
             pipe.start(Greeting.from_bytes(pipe.circuit.peer_private_data, is_reply=True))
     except BaseException:
         pipe.connection._abort()

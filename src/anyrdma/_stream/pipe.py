@@ -29,7 +29,7 @@ _LEAST_SEND_DEPTH = 64
 _PAGE = 4096
 
 
-def _cut(budget: int) -> tuple[int, int]:
+def _slots_in(budget: int) -> tuple[int, int]:
     """Return the number and size of the buffers that ``budget`` bytes, in whole pages, make."""
     budget -= budget % _PAGE
     count = min(max(budget // 65536, _LEAST_SLOTS), _MOST_SLOTS)
@@ -47,7 +47,7 @@ class Pipe:
         budget = options.stream_buffer_size or (
             _PINNED_BUDGET if link.device.pins_memory else _UNPINNED_BUDGET
         )
-        slots, slot_size = _cut(budget)
+        slots, slot_size = _slots_in(budget)
         send_depth = max(_LEAST_SEND_DEPTH, 2 * slots)
         depths = (options.send_depth + send_depth + 1, slots)
         self.circuit = circuit = Circuit(scope, backend, link, options, domain, depths)
@@ -65,7 +65,7 @@ class Pipe:
             # A device that takes whole messages inline needs no send buffers.
             send_buffers = 0
             if circuit.queue.max_inline < slot_size:
-                slots, slot_size = _cut(budget // 2)
+                slots, slot_size = _slots_in(budget // 2)
                 send_buffers = slots
             self.greeting = Greeting(slots, slot_size, options.stream_window)
             self._outbox = Outbox(circuit, send_depth, send_buffers, slot_size, self._on_room)

@@ -86,7 +86,7 @@ class StreamProtocol:
         self._controls: deque[int] = deque([HELLO] if connecting else [])
         self._chunks: deque[bytes | bytearray] = deque()
         self._offset = 0
-        self._appetite = PROMISED_WINDOW
+        self._last_read_size = PROMISED_WINDOW
         #: The bytes that have arrived and have not been read.
         self.buffered = 0
         self.total_sent = 0
@@ -159,8 +159,8 @@ class StreamProtocol:
         total = 0
         try:
             for message in messages:
-                if length := self._check(message):
-                    if payloads and total + length > self._appetite:
+                if length := self._receive_header(message):
+                    if payloads and total + length > self._last_read_size:
                         self._keep(b"".join(payloads))
                         payloads, total = [], 0
                     payloads.append(message[HEADER_SIZE:])
@@ -178,7 +178,7 @@ class StreamProtocol:
         else:
             chunks.append(bytearray(data))
 
-    def _check(self, message: memoryview) -> int:
+    def _receive_header(self, message: memoryview) -> int:
         """Act on a message's header, and return how many bytes of it are to be kept."""
         length = len(message) - HEADER_SIZE
         if length < 0:
@@ -224,7 +224,7 @@ class StreamProtocol:
 
     def read(self, max_bytes: int) -> bytes:
         """Return up to ``max_bytes`` of what is buffered, which must be something."""
-        self._appetite = max_bytes
+        self._last_read_size = max_bytes
         chunks = self._chunks
         chunk, start = chunks[0], self._offset
         if start or len(chunk) > max_bytes:

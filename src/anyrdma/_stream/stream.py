@@ -12,7 +12,7 @@ from anyio.abc import ByteStream
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._core.attributes import RdmaAttribute
-from .._core.scope import Stage
+from .._core.scope import Stage, close_after_block
 from .._model.regions import flat_view
 from .._model.statistics import StreamStatistics
 from .pipe import Pipe
@@ -138,11 +138,7 @@ class RdmaStream(ByteStream):
         exc_val: BaseException | None,
         exc_tb: TracebackType | None,
     ) -> None:
-        # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
-        if isinstance(exc_val, KeyboardInterrupt):
-            self._abort()
-        else:
-            await self.aclose()
+        await close_after_block(self, exc_val)
 
     def _abort(self) -> None:
         self._pipe._abort()

@@ -1,0 +1,55 @@
+"""Checking the options and the domain that a connection is to be made with."""
+
+from __future__ import annotations
+
+from .._model.options import Options
+from .._model.provider import Device, QueueShape
+from .domain import Domain
+from .scope import Scope
+
+_DEFAULT_READS = 16
+_DEFAULT_ELEMENTS = 8
+
+
+def check_settings(
+    scope: Scope, options: Options | None, domain: Domain | None, default: Options | None = None
+) -> Options:
+    """Check the arguments that all ways to connect take, and return the options to use."""
+    scope.check_open()
+    if domain is not None:
+        if not isinstance(domain, Domain):
+            raise TypeError(f"domain must come from fabric.open_domain(), not be {domain!r}")
+        if domain._scope is not scope:
+            raise ValueError("the domain belongs to another fabric")
+        domain._check_open()
+    if options is not None and not isinstance(options, Options):
+        raise TypeError(f"options must be an anyrdma.Options, not {options!r}")
+    return options or default or Options()
+
+
+def queue_shape(
+    options: Options, device: Device, depths: tuple[int, int] | None = None
+) -> QueueShape:
+    """Return the queue pair that ``options`` ask for, or say which one ``device`` cannot meet.
+
+    ``depths`` overrides the send and receive depth.
+    """
+    limits = device.limits
+    send_depth, receive_depth = depths or (options.send_depth, options.receive_depth)
+    shape = QueueShape(
+        send_depth=send_depth,
+        receive_depth=receive_depth,
+        elements=options.max_elements or min(_DEFAULT_ELEMENTS, limits.elements),
+        reads=options.max_reads or min(_DEFAULT_READS, limits.reads),
+    )
+    reserved = send_depth - options.send_depth
+    for name, value, most in (
+        ("send_depth", options.send_depth, limits.queue_depth - reserved),
+        ("receive_depth", receive_depth, limits.queue_depth),
+        ("max_elements", shape.elements, limits.elements),
+        ("max_reads", shape.reads, limits.reads),
+        ("max_message_size", options.max_message_size, limits.message_size),
+    ):
+        if value > most:
+            raise ValueError(f"Options.{name} is {value}, and {device.name} allows at most {most}")
+    return shape
