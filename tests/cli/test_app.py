@@ -14,13 +14,13 @@ def test_the_script_is_installed():
     assert script.load() is main
 
 
-def test_version():
+def test_the_version_is_the_installed_one():
     printed = subprocess.check_output([sys.executable, "-m", "anyrdma", "--version"], text=True)
     assert printed == f"anyrdma {metadata.version('anyrdma')}\n"
 
 
 @pytest.mark.parametrize("command", app.commands)
-def test_help(command):
+def test_every_command_has_help_and_offers_json(command):
     result = CliRunner().invoke(app, [command, "-h"])
     assert result.exit_code == 0
     assert "--json" in result.stdout
@@ -49,7 +49,7 @@ def test_without_the_extra_it_is_named(package):
         ("doctor a:b:c", "host:port"),
     ],
 )
-def test_bad_usage(line, complaint):
+def test_bad_usage_is_explained(line, complaint):
     result = CliRunner().invoke(app, line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert complaint in result.stderr

@@ -5,8 +5,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
-import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from anyrdma._cli.bench.protocol import MODES, BenchError, Control, Trial
 from anyrdma._cli.bench.results import Result
 from anyrdma._cli.bench.server import Server
 from anyrdma._cli.parameters import Address
+from anyrdma._cli.roles import Reporter
 
 TESTS = ["stream", "send", "write", "read", "tcp"]
 HELLO = b'{"version": 1}\n'
@@ -43,9 +42,13 @@ async def serving(patience=10):
         stream = await fabric.connect("127.0.0.1", port)
         return stream, Client(fabric, Control(stream), "127.0.0.1", 10)
 
+    class Recorder(Reporter):
+        def report(self, event, line, **fields):
+            send.send_nowait(fields)
+
     send, events = anyio.create_memory_object_stream(10)
     async with anyrdma.open_fabric(provider="soft") as fabric, send, events:
-        server = Server(fabric, 2**20, patience, lambda *_, **fields: send.send_nowait(fields))
+        server = Server(fabric, 2**20, patience, Recorder(as_json=True))
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(lambda: server.serve(Address("127.0.0.1", 0), once=False))
             port = (await events.receive())["port"]
@@ -54,7 +57,7 @@ async def serving(patience=10):
 
 
 @pytest.mark.timeout(120)
-def test_every_test_on_every_target(target):
+def test_every_test_runs_in_both_modes(target):
     before = children(os.getpid())
     result = bench(
         f"--local {target.host} --provider {target.provider} --spin 0 -S 70001 -d 1,3 -c 6 "
@@ -72,7 +75,7 @@ def test_every_test_on_every_target(target):
     assert "[13/13] tcp throughput, 70001 B" in result.stderr
 
 
-def test_the_table_of_a_timed_run_on_trio():
+def test_a_timed_run_on_trio_prints_a_row_for_each_size():
     result = bench("--provider soft --backend trio -t write -S 1,4k -d 2 --time 5ms -q")
     assert (result.exit_code, result.stderr) == (0, "")
     assert result.stdout.startswith("Provider soft, device soft, peer 127.0.0.1:")
@@ -81,19 +84,22 @@ def test_the_table_of_a_timed_run_on_trio():
     assert rows == [["1", "B"], ["4", "KiB"]] * 2
 
 
-def test_a_separate_server():
-    arguments = ["bench", "-l", "127.0.0.1:0", "--provider=soft", "--once", "--json"]
-    with subprocess.Popen([sys.executable, "-m", "anyrdma", *arguments], stdout=-1) as server:
-        try:
-            port = json.loads(server.stdout.readline())["port"]
-            assert bench(f"127.0.0.1:{port} --provider soft -t send -S 8 -c 1").exit_code == 0
-            assert json.loads(server.stdout.readline())["trials"] == 3
-            assert server.wait() == 0
-        finally:
-            server.kill()
+def test_a_separate_server_reports_its_one_client_and_exits(start_command):
+    server = start_command("bench", "-l", "127.0.0.1:0", "--provider=soft", "--once", "--json")
+    port = json.loads(server.stdout.readline())["port"]
+    assert bench(f"127.0.0.1:{port} --provider soft -t send -S 8 -c 1").exit_code == 0
+    assert json.loads(server.stdout.readline())["trials"] == 3
+    assert server.wait() == 0
 
 
-def test_figures():
+def test_a_quiet_server_does_not_mention_a_client_that_did_well(start_command):
+    server = start_command("bench", "-l", "127.0.0.1:0", "--provider=soft", "--once", "-q")
+    address = server.stdout.readline().split()[2]
+    assert bench(f"{address} --provider soft -t send -S 8 -c 1").exit_code == 0
+    assert (server.stdout.read(), server.wait()) == ("", 0)
+
+
+def test_figures_follow_from_the_timings():
     samples = [n / 1e6 for n in range(200, 0, -1)]
     row = Result(Trial("read", "latency", 8), 200, 1, samples).figures()
     assert (row["median_us"], row["p99_us"]) == pytest.approx((100.5, 198))
@@ -171,22 +177,14 @@ async def test_a_silent_client_loses_its_turn():
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_the_child_ends_with_its_parent(number, status):
-    with subprocess.Popen(
-        [sys.executable, "-m", "anyrdma", "bench", "--provider=soft", "--time=20"],
-        stderr=subprocess.PIPE,
-        # A shell's background jobs inherit an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as parent:
-        try:
-            assert parent.stderr.readline().startswith(b"[1/")
-            [child] = children(parent.pid)
-            with open(os.pidfd_open(int(child)), "rb") as ended:
-                parent.send_signal(number)
-                assert parent.wait() == status
-                assert select.select([ended], [], [], 10)[0]
-        finally:
-            parent.kill()
+def test_the_child_ends_with_its_parent(start_command, number, status):
+    parent = start_command("bench", "--provider=soft", "--time=20")
+    assert parent.stderr.readline().startswith("[1/")
+    [child] = children(parent.pid)
+    with open(os.pidfd_open(int(child)), "rb") as ended:
+        parent.send_signal(number)
+        assert parent.wait() == status
+        assert select.select([ended], [], [], 10)[0]
 
 
 def test_a_child_that_cannot_listen_says_why():
@@ -210,7 +208,7 @@ def test_a_child_that_cannot_listen_says_why():
         ("127.0.0.1:0", "Name the server"),
     ],
 )
-def test_bad_usage(line, complaint):
+def test_bad_usage_is_explained(line, complaint):
     result = bench(line)
     assert (result.exit_code, result.stdout) == (2, "")
     assert complaint in result.stderr

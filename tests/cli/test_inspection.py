@@ -88,7 +88,7 @@ def test_the_table_keeps_each_row_whole_in_a_narrow_terminal(monkeypatch):
     ]
 
 
-def test_devices_as_json():
+def test_json_spells_out_guids_gids_and_states():
     [listed] = json.loads(run("devices --json").stdout)
     assert (listed["guid"], listed["capabilities"]) == ("8000:0000:0000:0001", ["ATOMIC"])
     assert [port["state"] for port in listed["ports"]] == ["ACTIVE", "INIT"]
@@ -108,7 +108,7 @@ def test_no_devices_is_an_error_only_for_verbs(monkeypatch):
     assert run("doctor --provider verbs").exit_code == 1
 
 
-def test_devices_that_cannot_be_opened(monkeypatch):
+def test_a_failure_to_list_devices_gives_cause_and_remedy(monkeypatch):
     def devices():
         raise anyrdma.UnsupportedError(errno.ENOENT, "cause; cure")
 
@@ -119,14 +119,14 @@ def test_devices_that_cannot_be_opened(monkeypatch):
     assert (code, finding["detail"], finding["remedy"]) == (1, "cause", "cure")
 
 
-def test_a_device_without_its_plug_in():
+def test_a_device_without_its_plug_in_is_named():
     (checks.SYSFS / "irdma0").touch()
     assert "irdma0" in doctor("devices")[1]["detail"]
     (checks.PLUG_INS / "mlx5.driver").unlink()
     assert "ibverbs-providers" in doctor("plug-ins")[1]["remedy"]
 
 
-def test_a_missing_library(monkeypatch):
+def test_a_missing_library_is_no_error_for_soft(monkeypatch):
     monkeypatch.setattr(checks, "LIBRARIES", {"libabsent.so.1": "libabsent1"})
     code, finding = doctor("libraries")
     assert code == 1
@@ -134,7 +134,7 @@ def test_a_missing_library(monkeypatch):
     assert doctor("libraries", "--provider soft")[0] == 0
 
 
-def test_device_nodes(monkeypatch):
+def test_a_forbidden_or_missing_device_node_is_named(monkeypatch):
     monkeypatch.setattr(checks.os, "access", lambda path, mode: path.name != "uverbs0")
     code, finding = doctor("device nodes")
     assert (code, finding["detail"]) == (1, f"this user may not open {checks.NODES}/uverbs0")
@@ -151,7 +151,7 @@ def test_an_inactive_port_is_an_error_only_if_all_are(monkeypatch):
 
 
 @pytest.mark.parametrize(("privileged", "status"), [(False, "warning"), (True, "ok")])
-def test_little_locked_memory(monkeypatch, privileged, status):
+def test_little_locked_memory_is_a_warning_unless_privileged(monkeypatch, privileged, status):
     monkeypatch.setattr(resource, "getrlimit", lambda which: (65536, 65536))
     monkeypatch.setattr(checks, "may_exceed_lock_limit", lambda: privileged)
     code, finding = doctor("locked memory")

@@ -21,7 +21,7 @@ ADDRESS, SIZE, SECONDS = AddressType(7174), SizeType(), SecondsType()
         ("9000", "", 9000),
     ],
 )
-def test_addresses(typed, host, port):
+def test_an_address_splits_into_host_and_port(typed, host, port):
     assert ADDRESS(typed) == (host, port)
 
 
@@ -33,7 +33,7 @@ def test_an_address_prints_as_it_can_be_typed():
     "typed",
     ["", "a:", "a:b", "a:65536", "a:-1", "[::1", "[::1]9", "a:1:2", "a b", "a..b", "127.0.1", "²"],
 )
-def test_bad_addresses(typed):
+def test_a_malformed_address_is_refused(typed):
     with pytest.raises(click.BadParameter):
         ADDRESS(typed)
 
@@ -58,22 +58,22 @@ def test_a_slip_is_not_taken_for_part_of_an_interface_name(typed):
         ("2G", 2**31),
     ],
 )
-def test_sizes(typed, size):
+def test_size_units_are_powers_of_1024(typed, size):
     assert SIZE(typed) == size
 
 
 @pytest.mark.parametrize("typed", ["", "k", "0", "-1", "1.5", "1,024", "3G", "1x", "1ib", "nan"])
-def test_bad_sizes(typed):
+def test_a_bad_size_is_refused_and_quoted(typed):
     with pytest.raises(click.BadParameter, match=repr(typed)):
         SIZE(typed)
 
 
 @pytest.mark.parametrize(("typed", "seconds"), [(".2", 0.2), ("5S", 5), ("200 ms", 0.2)])
-def test_times(typed, seconds):
+def test_a_time_is_in_seconds_or_milliseconds(typed, seconds):
     assert SECONDS(typed) == seconds
 
 
 @pytest.mark.parametrize("typed", ["", "0", "-1", "nan", "inf", "5m"])
-def test_bad_times(typed):
+def test_a_bad_time_is_refused(typed):
     with pytest.raises(click.BadParameter):
         SECONDS(typed)

@@ -4,9 +4,7 @@ import json
 import signal
 import socket
 import struct
-import subprocess
-import sys
-from contextlib import ExitStack
+from functools import partial
 
 import anyio
 import pytest
@@ -19,24 +17,9 @@ from anyrdma._cli.app import app
 
 
 @pytest.fixture
-def start():
+def start(start_command):
     """Start ``anyrdma ping`` as a process that prints JSON."""
-
-    def start(*arguments):
-        process = subprocess.Popen(
-            [sys.executable, "-m", "anyrdma", "ping", "--provider=soft", "--json", *arguments],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            # A shell's background jobs inherit an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
-        stack.enter_context(process)
-        stack.callback(process.kill)
-        return process
-
-    with ExitStack() as stack:
-        yield start
+    return partial(start_command, "ping", "--provider=soft", "--json")
 
 
 def wait_for(process, name):
@@ -60,7 +43,7 @@ def test_the_text_is_that_of_rping():
     assert rping.text_for(56, 20) == b"rdma-ping-56: yzABC\0"
 
 
-def test_one_client(start):
+def test_each_ping_is_printed_and_then_a_summary(start):
     server, port = listening(start, "--once")
     result = ping(port, "-c 2 -S 1MiB")
     assert result.exit_code == 0
@@ -72,7 +55,7 @@ def test_one_client(start):
     assert server.wait() == 0
 
 
-def test_quiet_json(start):
+def test_quiet_leaves_out_the_pings(start):
     _, port = listening(start)
     connected, summary = map(json.loads, ping(port, "-c 50 -S 1 -q --json").stdout.splitlines())
     assert (connected["provider"], summary["pings"]) == ("soft", 50)
@@ -121,7 +104,7 @@ def test_a_server_ends_quietly_when_its_reader_leaves(start):
     assert (server.stderr.read(), server.wait()) == ("", 1)
 
 
-def test_no_server():
+def test_a_refusal_names_the_provider():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         result = ping(reserved.getsockname()[1])
@@ -129,7 +112,7 @@ def test_no_server():
     assert "with the soft provider" in result.stderr
 
 
-def test_a_port_in_use():
+def test_a_port_in_use_is_named():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
         result = CliRunner().invoke(app, f"ping -l {address} --provider soft")
@@ -146,7 +129,7 @@ def test_a_port_in_use():
         ([bytes(16), bytes(16)], 10, "came back changed"),
     ],
 )
-async def test_a_faulty_server(answers, patience, complaint):
+async def test_the_client_says_what_a_server_did_wrong(answers, patience, complaint):
     async def serve():
         connection = await (await acceptor.next_incoming()).accept()
         for answer in answers:
@@ -170,7 +153,7 @@ async def test_a_faulty_server(answers, patience, complaint):
         (struct.pack(">QII", 2**64 - 1, 1, 64), "advertised 64 bytes"),
     ],
 )
-def test_a_faulty_client(start, message, complaint):
+def test_the_server_says_what_a_client_did_wrong(start, message, complaint):
     async def send():
         async with anyrdma.open_fabric(provider="soft") as fabric:
             connection = await (await fabric.prepare_connect("127.0.0.1", port)).connect()

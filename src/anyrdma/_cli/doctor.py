@@ -22,7 +22,8 @@ def doctor(ctx: click.Context, address: Address | None, provider: str, as_json: 
     With ADDRESS, also say which provider would be used for it. Nothing is sent there.
     The exit code is 1 if any check finds an error.
     """
-    findings = list(examine(address.host or None if address else None, provider))
+    host = address.host if address else ""
+    findings = list(examine(host or None, provider))
     healthy = all(finding.status != "error" for finding in findings)
     if as_json:
         print_json({"ok": healthy, "checks": [dataclasses.asdict(each) for each in findings]})

@@ -1,23 +1,29 @@
 """``anyrdma ping``."""
 
-import errno
 import itertools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import anyio
 import click
-from anyio.abc import SocketAttribute
-from click.core import ParameterSource
 
 import anyrdma
 from anyrdma import RdmaAttribute
 
 from . import rping
-from .output import FAILURES, describe, print_json
+from .output import FAILURES, describe
 from .parameters import Address, AddressType, SecondsType, SizeType, json_option, provider_option
+from .roles import (
+    EVERY_HOST,
+    Reporter,
+    check_role,
+    listen_option,
+    once_option,
+    peer_of,
+    time_limit,
+    timeout_option,
+)
 
 _CLIENT_SIZE = 64
 _SERVER_SIZE = 16 * 2**20
@@ -25,31 +31,22 @@ _SERVER_SIZE = 16 * 2**20
 
 @dataclass(frozen=True)
 class _Run:
+    """The options that both roles take."""
+
     address: Address
     provider: str
     size: int
     timeout: float
-    quiet: bool
-    as_json: bool
+    reporter: Reporter
 
-    def report(self, event: str, line: str, **fields: object) -> None:
-        if self.as_json:
-            print_json({"event": event, **fields}, one_line=True)
-        else:
-            click.echo(line, err=event == "failed")
-
-    @contextmanager
-    def deadline(self, peer: Address) -> Iterator[None]:
-        with anyio.move_on_after(self.timeout) as scope:
-            yield
-        if scope.cancelled_caught:
-            raise TimeoutError(errno.ETIMEDOUT, f"{peer} did not answer in {self.timeout:g} s")
+    def deadline(self, peer: Address) -> AbstractContextManager[None]:
+        return time_limit(self.timeout, f"{peer} did not answer in {self.timeout:g} s")
 
 
 @click.command()
 @click.argument("address", type=AddressType(rping.PORT), required=False)
-@click.option("-l", "--listen", is_flag=True, help="Be the server.")
-@click.option("--once", is_flag=True, help="Server: serve one client, and exit.")
+@listen_option
+@once_option
 @click.option(
     "-c",
     "-C",
@@ -72,14 +69,7 @@ class _Run:
     type=SizeType(most=2**30),
     help="The bytes in a ping, or the most that a server takes.  [default: 64; server: 16MiB]",
 )
-@click.option(
-    "-W",
-    "--timeout",
-    type=SecondsType(),
-    default="10",
-    show_default=True,
-    help="How long connecting, or one ping, may take.",
-)
+@timeout_option("10", help="How long connecting, or one ping, may take.")
 @click.option("-q", "--quiet", is_flag=True, help="Print no line for each ping.")
 @provider_option
 @json_option
@@ -106,13 +96,12 @@ def ping(
       anyrdma ping --listen
       anyrdma ping node2 --count 5 --size 4k
     """
+    check_role(ctx, client_only={"count", "interval"})
     host, port = address or ("", rping.PORT)
+    reporter = Reporter(as_json, muted={"ping"} if quiet else set())
     if listen:
-        for name in ("count", "interval"):
-            if ctx.get_parameter_source(name) is not ParameterSource.DEFAULT:
-                ctx.fail(f"--{name} is for the client, and cannot go with --listen.")
-        place = Address(host or "0.0.0.0", port)
-        run = _Run(place, provider, size or _SERVER_SIZE, timeout, quiet, as_json)
+        place = Address(host or EVERY_HOST, port)
+        run = _Run(place, provider, size or _SERVER_SIZE, timeout, reporter)
         ctx.exit(0 if anyio.run(_serve, run, once) else 1)
 
     if once:
@@ -121,13 +110,13 @@ def ping(
         ctx.fail("Name the host to ping, or pass --listen to be the server.")
     if not port:
         ctx.fail("Port 0 cannot be pinged; use the one that the server printed.")
-    run = _Run(Address(host, port), provider, size or _CLIENT_SIZE, timeout, quiet, as_json)
+    run = _Run(Address(host, port), provider, size or _CLIENT_SIZE, timeout, reporter)
     times = _Times()
     try:
         anyio.run(_ping, run, count, interval, times)
     finally:
         if times.count:
-            times.report(run)
+            times.report(reporter)
 
 
 @dataclass
@@ -145,54 +134,46 @@ class _Times:
         self.least = min(self.least, time)
         self.most = max(self.most, time)
 
-    def report(self, run: _Run) -> None:
+    def report(self, reporter: Reporter) -> None:
         least, mean, most = (round(t, 3) for t in (self.least, self.total / self.count, self.most))
         line = f"{_pings(self.count)}, min/avg/max = {least:.3f}/{mean:.3f}/{most:.3f} ms"
-        run.report("summary", line, pings=self.count, min_ms=least, avg_ms=mean, max_ms=most)
+        reporter.report("summary", line, pings=self.count, min_ms=least, avg_ms=mean, max_ms=most)
 
 
 def _pings(count: int) -> str:
     return "1 ping" if count == 1 else f"{count} pings"
 
 
-def _peer_of(connection: anyrdma.Connection) -> Address:
-    host = connection.extra(SocketAttribute.remote_address)[0]
-    return Address(host, connection.extra(SocketAttribute.remote_port))
-
-
-def _report_connected(run: _Run, connection: anyrdma.Connection) -> None:
-    peer = _peer_of(connection)
+def _report_connected(reporter: Reporter, connection: anyrdma.Connection) -> None:
+    peer = peer_of(connection)
     provider = connection.extra(RdmaAttribute.provider)
     device = connection.extra(RdmaAttribute.device)
     line = f"connected to {peer} with {provider}" + (f" on {device}" if provider != device else "")
-    run.report("connected", line, peer=str(peer), provider=provider, device=device)
+    reporter.report("connected", line, peer=str(peer), provider=provider, device=device)
 
 
 async def _ping(run: _Run, count: int | None, interval: float, times: _Times) -> None:
+    report = run.reporter.report
     async with anyrdma.open_fabric(provider=run.provider) as fabric:
         outgoing = await fabric.prepare_connect(*run.address, options=rping.options(run.timeout))
         client = await rping.Client.prepare(outgoing.connection, run.size)
         connection = await outgoing.connect()
-        _report_connected(run, connection)
-        peer = _peer_of(connection)
+        _report_connected(run.reporter, connection)
+        peer = peer_of(connection)
         for number in itertools.count() if count is None else range(count):
             if number:
                 await anyio.sleep(interval)
             with run.deadline(peer):
                 time = round(1000 * await client.ping(), 3)
             times.add(time)
-            if not run.quiet:
-                line = f"{run.size} bytes from {peer}: seq={number} time={time:.3f} ms"
-                run.report("ping", line, peer=str(peer), seq=number, bytes=run.size, time_ms=time)
+            line = f"{run.size} bytes from {peer}: seq={number} time={time:.3f} ms"
+            report("ping", line, peer=str(peer), seq=number, bytes=run.size, time_ms=time)
 
 
 async def _serve(run: _Run, once: bool) -> bool:
     async with anyrdma.open_fabric(provider=run.provider) as fabric:
         acceptor = await fabric.create_acceptor(*run.address, options=rping.options(run.timeout))
-        place = Address(run.address.host, acceptor.extra(SocketAttribute.local_port))
-        provider = acceptor.extra(RdmaAttribute.provider)
-        line = f"listening on {place} with {provider}"
-        run.report("listening", line, host=place.host, port=place.port, provider=provider)
+        run.reporter.report_listening(run.address.host, acceptor)
         if once:
             return await _serve_client(run, await acceptor.next_incoming())
         try:
@@ -207,25 +188,25 @@ async def _serve(run: _Run, once: bool) -> bool:
 
 async def _serve_client(run: _Run, incoming: anyrdma.IncomingConnection) -> bool:
     """Return whether all went well. One client's failure must not stop the server."""
-    peer, count = _peer_of(incoming.connection), 0
+    report = run.reporter.report
+    peer, count = peer_of(incoming.connection), 0
     try:
         async with incoming:
             connection = await incoming.accept()
-            _report_connected(run, connection)
+            _report_connected(run.reporter, connection)
             server = rping.Server(connection, run.size)
             while (source := await server.next_source()) is not None:
                 with run.deadline(peer):
                     await server.echo(source)
-                if not run.quiet:
-                    line = f"{source.length} bytes from {peer}: seq={count}"
-                    run.report("ping", line, peer=str(peer), seq=count, bytes=source.length)
+                line = f"{source.length} bytes from {peer}: seq={count}"
+                report("ping", line, peer=str(peer), seq=count, bytes=source.length)
                 count += 1
     except BrokenPipeError:
         # That is our own output. A connection raises BrokenResourceError.
         raise
     except FAILURES as error:
         line = f"{peer} failed after {_pings(count)}: {describe(error)}"
-        run.report("failed", line, peer=str(peer), pings=count, error=describe(error))
+        report("failed", line, peer=str(peer), pings=count, error=describe(error))
         return False
-    run.report("disconnected", f"{peer} left after {_pings(count)}", peer=str(peer), pings=count)
+    report("disconnected", f"{peer} left after {_pings(count)}", peer=str(peer), pings=count)
     return True

@@ -1,5 +1,6 @@
 """The end that drives the trials, and times them."""
 
+import math
 import random
 from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass
@@ -43,13 +44,12 @@ class Client:
             cycles = 2
             elapsed = await self._round(workload, Result(trial), cycles)
             result = Result(trial)
-            wanted = None if count is None else -(-count // trial.depth)
-            while result.seconds < seconds if wanted is None else result.cycles < wanted:
-                span = seconds - result.seconds if wanted is None else _ROUND_SECONDS
-                fitting = int(cycles * min(span, _ROUND_SECONDS) / elapsed) + 1
-                cycles = min(fitting, cycles * _GROWTH, MAX_CYCLES)
-                if wanted is not None:
-                    cycles = min(cycles, wanted - result.cycles)
+            wanted = math.inf if count is None else -(-count // trial.depth)
+            allowed = seconds if count is None else math.inf
+            while result.cycles < wanted and result.seconds < allowed:
+                span = min(allowed - result.seconds, _ROUND_SECONDS)
+                fitting = int(cycles * span / elapsed) + 1
+                cycles = int(min(fitting, cycles * _GROWTH, MAX_CYCLES, wanted - result.cycles))
                 elapsed = await self._round(workload, result, cycles)
             await self.control.send(cycles=0)
         return result

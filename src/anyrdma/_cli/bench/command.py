@@ -1,57 +1,30 @@
-"""The options of ``anyrdma bench``, and the three ways to run it."""
+"""The options of ``anyrdma bench``, and which ends they start."""
 
 import importlib.util
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
 import click
-from anyio.abc import SocketAttribute
-from click.core import ParameterSource
-
-import anyrdma
-from anyrdma import RdmaAttribute
 
 from ..output import print_json
 from ..parameters import Address, AddressType, SecondsType, SizeType, json_option, provider_option
-from .child import child_server, exit_with_parent
-from .client import Client
-from .progress import progress
-from .protocol import (
-    MAX_DEPTH,
-    MAX_SIZE,
-    MODES,
-    PORT,
-    RDMA_TESTS,
-    STREAM_TESTS,
-    BenchError,
-    Control,
-    Trial,
-    deadline,
+from ..roles import (
+    EVERY_HOST,
+    check_role,
+    given_options,
+    listen_option,
+    once_option,
+    timeout_option,
 )
-from .results import print_results
-from .server import Server
+from .child import child_server, exit_with_parent
+from .ends import Settings, measure, serve
+from .protocol import MAX_DEPTH, MAX_SIZE, MODES, PORT, RDMA_TESTS, TESTS, Trial, has_depth
+from .results import print_run
 
 _FOR_THE_CLIENT = {"local", "tests", "modes", "sizes", "depths", "tcp", "time", "count"}
 _FOR_THE_SERVER = {"once", "max_bytes", "child"}
-
-
-@dataclass(frozen=True)
-class _Settings:
-    provider: str
-    backend: str
-    spin: float | None
-    timeout: float
-    quiet: bool
-    as_json: bool
-
-    def report(self, event: str, line: str, **fields: object) -> None:
-        if self.as_json:
-            print_json({"event": event, **fields}, one_line=True)
-        elif not self.quiet or event != "disconnected":
-            click.echo(line, err=event == "failed")
 
 
 def _list_option(*names: str, item: Any, default: str, help: str) -> Callable[[Any], Any]:
@@ -72,12 +45,12 @@ def _list_option(*names: str, item: Any, default: str, help: str) -> Callable[[A
 
 @click.command()
 @click.argument("address", type=AddressType(PORT), required=False)
-@click.option("-l", "--listen", is_flag=True, help="Be the server.")
+@listen_option
 @click.option("--local", is_flag=True, help="Start both ends, on this host's ADDRESS.")
 @_list_option(
     "-t",
     "--tests",
-    item=click.Choice([*RDMA_TESTS, "tcp"], case_sensitive=False),
+    item=click.Choice(TESTS, case_sensitive=False),
     default=",".join(RDMA_TESTS),
     help="What to measure.",
 )
@@ -105,7 +78,7 @@ def _list_option(*names: str, item: Any, default: str, help: str) -> Callable[[A
 @click.option(
     "-c", "--count", type=click.IntRange(min=1), metavar="N", help="Instead, N messages a row."
 )
-@click.option("--once", is_flag=True, help="Server: serve one client, and exit.")
+@once_option
 @click.option(
     "--max-bytes",
     type=SizeType(most=MAX_SIZE * MAX_DEPTH),
@@ -126,14 +99,7 @@ def _list_option(*names: str, item: Any, default: str, help: str) -> Callable[[A
     type=SecondsType(allow_zero=True),
     help="How long to poll before sleeping; 0 turns that off.  [default: the library's]",
 )
-@click.option(
-    "-W",
-    "--timeout",
-    type=SecondsType(),
-    default="30",
-    show_default=True,
-    help="How long any one step may take.",
-)
+@timeout_option("30", help="How long any one step may take.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 @provider_option
 @json_option
@@ -166,14 +132,14 @@ def bench(
       anyrdma bench --listen
       anyrdma bench node2 --tests write,read --sizes 4k,1m --depths 1,64
     """
-    settings = _Settings(**shared)
-    _check_usage(ctx, listen, settings)
+    settings = Settings(**shared)
+    _check_usage(ctx, settings)
     host, port = address or ("", PORT)
     if listen:
         if child:
             exit_with_parent()
-        place = Address(host or "0.0.0.0", port)
-        succeeded = anyio.run(_serve, settings, place, max_bytes, once, backend=settings.backend)
+        place = Address(host or EVERY_HOST, port)
+        succeeded = anyio.run(serve, settings, place, max_bytes, once, backend=settings.backend)
         ctx.exit(0 if succeeded else 1)
 
     if address is not None and not local and not (host and port):
@@ -186,24 +152,16 @@ def bench(
             arguments = _child_arguments(settings, place, trials)
             port = stack.enter_context(child_server(arguments, settings.timeout))
         place = Address(host, port)
-        run = anyio.run(_measure, settings, place, trials, time, count, backend=settings.backend)
+        run = anyio.run(measure, settings, place, trials, time, count, backend=settings.backend)
     if settings.as_json:
         print_json(run)
     else:
-        spin = "default" if settings.spin is None else f"{settings.spin:g} s"
-        click.echo(
-            f"Provider {run['provider']}, device {run['device']}, peer {run['peer']}, "
-            f"{settings.backend}, spin {spin}"
-        )
-        print_results(run["results"])
+        print_run(run)
 
 
-def _check_usage(ctx: click.Context, listen: bool, settings: _Settings) -> None:
-    given = {n for n in ctx.params if ctx.get_parameter_source(n) is ParameterSource.COMMANDLINE}
-    if misplaced := given & (_FOR_THE_CLIENT if listen else _FOR_THE_SERVER):
-        complaint = "is for the client, and cannot go with" if listen else "needs"
-        ctx.fail(f"--{min(misplaced).replace('_', '-')} {complaint} --listen.")
-    if {"time", "count"} <= given:
+def _check_usage(ctx: click.Context, settings: Settings) -> None:
+    check_role(ctx, client_only=_FOR_THE_CLIENT, server_only=_FOR_THE_SERVER)
+    if {"time", "count"} <= given_options(ctx):
         ctx.fail("Pass --time or --count, not both.")
     if importlib.util.find_spec(settings.backend) is None:
         ctx.fail("trio is not installed. Run: pip install 'anyrdma[trio]'")
@@ -216,11 +174,11 @@ def _plan(tests: list[str], modes: list[str], sizes: list[int], depths: list[int
         for mode in modes
         for size in sizes
         for test in tests
-        for depth in ([1] if mode == "latency" or test in STREAM_TESTS else depths)
+        for depth in (depths if has_depth(test, mode) else [1])
     ]
 
 
-def _child_arguments(settings: _Settings, place: Address, trials: list[Trial]) -> list[str]:
+def _child_arguments(settings: Settings, place: Address, trials: list[Trial]) -> list[str]:
     return [
         str(place),
         f"--provider={settings.provider}",
@@ -229,38 +187,3 @@ def _child_arguments(settings: _Settings, place: Address, trials: list[Trial]) -
         f"--max-bytes={max(trial.cycle_bytes for trial in trials)}",
         *([] if settings.spin is None else [f"--spin={settings.spin}"]),
     ]
-
-
-async def _serve(settings: _Settings, place: Address, max_bytes: int, once: bool) -> bool:
-    async with anyrdma.open_fabric(provider=settings.provider, spin=settings.spin) as fabric:
-        server = Server(fabric, max_bytes, settings.timeout, settings.report)
-        return await server.serve(place, once=once)
-
-
-async def _measure(
-    settings: _Settings, place: Address, trials: list[Trial], seconds: float, count: int | None
-) -> dict[str, Any]:
-    async with anyrdma.open_fabric(provider=settings.provider, spin=settings.spin) as fabric:
-        with deadline(settings.timeout):
-            stream = await fabric.connect(*place)
-        # A name may have several addresses, and the trials must use the one that answered.
-        host = stream.extra(SocketAttribute.remote_address)[0]
-        client = Client(fabric, Control(stream), host, settings.timeout)
-        await client.greet()
-        rows = []
-        with progress(len(trials), quiet=settings.quiet) as show:
-            for done, trial in enumerate(trials):
-                show(done, trial)
-                try:
-                    result = await client.measure(trial, seconds, count)
-                except ValueError as error:
-                    raise BenchError(f"the device cannot run this trial: {error}") from error
-                rows.append(result.figures())
-        return {
-            "provider": stream.extra(RdmaAttribute.provider),
-            "device": stream.extra(RdmaAttribute.device),
-            "peer": str(Address(host, place.port)),
-            "backend": settings.backend,
-            "spin": settings.spin,
-            "results": rows,
-        }

@@ -14,10 +14,8 @@ a :class:`Trial`           ``port``, where the client connects for the data, and
 In place of any answer the server may send ``error``, and hang up.
 """
 
-import errno
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -25,11 +23,14 @@ import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from ..roles import time_limit
+
 VERSION = 1
 PORT = 7175
 
 STREAM_TESTS = ("stream", "tcp")
 RDMA_TESTS = ("stream", "send", "write", "read")
+TESTS = (*RDMA_TESTS, "tcp")
 MODES = ("latency", "throughput")
 
 MAX_SIZE = 2**30
@@ -43,7 +44,13 @@ class BenchError(OSError):
     """The peer refused, broke the protocol, or moved the wrong bytes."""
 
 
+def has_depth(test: str, mode: str) -> bool:
+    """Return whether such a trial can keep a chosen number of messages in flight."""
+    return mode == "throughput" and test not in STREAM_TESTS
+
+
 def number(message: dict[str, Any], key: str, least: int, most: int) -> int:
+    """Return a field of the peer's message, which must be an integer within these bounds."""
     value = message.get(key)
     if type(value) is not int or not least <= value <= most:
         raise BenchError(f"{key} must be from {least} to {most}, not {value!r:.40}")
@@ -62,9 +69,9 @@ class Trial:
     @classmethod
     def parse(cls, message: dict[str, Any]) -> Self:
         test, mode = message.get("test"), message.get("mode")
-        if test not in (*RDMA_TESTS, "tcp") or mode not in MODES:
+        if test not in TESTS or mode not in MODES:
             raise BenchError(f"there is no test {test!r:.40} of {mode!r:.40}")
-        deepest = 1 if mode == "latency" or test in STREAM_TESTS else MAX_DEPTH
+        deepest = MAX_DEPTH if has_depth(test, mode) else 1
         size = number(message, "size", 1, MAX_SIZE)
         return cls(test, mode, size, number(message, "depth", 1, deepest))
 
@@ -74,6 +81,8 @@ class Trial:
 
 
 class Control:
+    """One end of the control stream."""
+
     def __init__(self, stream: ByteStream) -> None:
         self._stream = stream
         self._lines = BufferedByteReceiveStream(stream)
@@ -104,9 +113,5 @@ class Control:
             )
 
 
-@contextmanager
-def deadline(seconds: float) -> Iterator[None]:
-    with anyio.move_on_after(seconds) as scope:
-        yield
-    if scope.cancelled_caught:
-        raise TimeoutError(errno.ETIMEDOUT, f"a step took over {seconds:g} s; see --timeout")
+def deadline(seconds: float) -> AbstractContextManager[None]:
+    return time_limit(seconds, f"a step took over {seconds:g} s; see --timeout")

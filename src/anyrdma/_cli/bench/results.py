@@ -37,7 +37,14 @@ class Result:
         return row
 
 
-def print_results(rows: Sequence[dict[str, Any]]) -> None:
+def print_run(run: dict[str, Any]) -> None:
+    """Print as tables what ``--json`` would print."""
+    spin = "default" if run["spin"] is None else f"{run['spin']:g} s"
+    click.echo(
+        f"Provider {run['provider']}, device {run['device']}, peer {run['peer']}, "
+        f"{run['backend']}, spin {spin}"
+    )
+    rows = run["results"]
     _print_section(
         "Latency of a round trip",
         {"Messages": "messages", "Median (us)": "median_us", "p99 (us)": "p99_us"},

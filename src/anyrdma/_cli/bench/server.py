@@ -1,6 +1,5 @@
 """The end that answers."""
 
-from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 
@@ -8,10 +7,10 @@ import anyio
 from anyio.abc import SocketAttribute
 
 import anyrdma
-from anyrdma import RdmaAttribute
 
 from ..output import FAILURES, describe
 from ..parameters import Address, format_size
+from ..roles import Reporter, peer_of
 from . import requests
 from .protocol import MAX_CYCLES, MAX_SEED, VERSION, BenchError, Control, Trial, deadline, number
 from .streams import StreamWorkload
@@ -23,16 +22,12 @@ class Server:
     fabric: anyrdma.Fabric
     max_bytes: int
     timeout: float
-    #: Takes an event's name, a line of text, and fields by keyword.
-    report: Callable[..., None]
+    reporter: Reporter
 
     async def serve(self, address: Address, *, once: bool) -> bool:
         """Serve clients in turn, as two at once would spoil each other's figures."""
         async with await self.fabric.listen(*address) as listener:
-            host, port = address.host, listener.extra(SocketAttribute.local_port)
-            provider = listener.extra(RdmaAttribute.provider)
-            line = f"listening on {Address(host, port)} with {provider}"
-            self.report("listening", line, host=host, port=port, provider=provider)
+            self.reporter.report_listening(address.host, listener)
             async for stream in listener:
                 async with stream:
                     succeeded = await self._serve_client(stream)
@@ -41,8 +36,7 @@ class Server:
         return True
 
     async def _serve_client(self, stream: anyrdma.RdmaStream) -> bool:
-        host = stream.extra(SocketAttribute.remote_address)[0]
-        peer = str(Address(host, stream.extra(SocketAttribute.remote_port)))
+        report, peer = self.reporter.report, str(peer_of(stream))
         control, trials = Control(stream), 0
         try:
             with deadline(self.timeout):
@@ -56,9 +50,9 @@ class Server:
             reason = describe(error)
             with suppress(*FAILURES), deadline(self.timeout):
                 await control.send(error=reason)
-            self.report("failed", f"{peer} failed: {reason}", peer=peer, error=reason)
+            report("failed", f"{peer} failed: {reason}", peer=peer, error=reason)
             return False
-        self.report("disconnected", f"{peer} left; trials: {trials}", peer=peer, trials=trials)
+        report("disconnected", f"{peer} left; trials: {trials}", peer=peer, trials=trials)
         return True
 
     async def _next_trial(self, control: Control) -> Trial | None:
