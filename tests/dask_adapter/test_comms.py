@@ -197,6 +197,17 @@ async def test_a_comm_closed_as_a_message_arrives_stays_closed(comm_pair, how):
 
 
 @pytest.mark.host
+async def test_a_failed_write_loses_nothing_that_the_peer_had_sent(comm_pair):
+    async with comm_pair() as (client, server):
+        await server.write("first")
+        await server.write("last")
+        await server.close()
+        with pytest.raises(CommClosedError):
+            await client.write("too late")
+        assert [await client.read(), await client.read()] == ["first", "last"]
+
+
+@pytest.mark.host
 async def test_an_idle_comm_notices_that_its_peer_has_closed(comm_pair):
     async with comm_pair() as (client, server):
         await server.close()

@@ -90,7 +90,6 @@ class RdmaComm(Comm):
         try:
             await self._link.send(views)
         except LinkClosed as error:
-            self.abort()
             raise CommClosedError(f"in {self!r}: {error}") from error
         except BaseException:
             self.abort()  # Half a message may have gone.

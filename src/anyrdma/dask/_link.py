@@ -115,6 +115,7 @@ class Link:
             while self._awaits_answer:
                 await self._wait()
             if not regions.keys() >= set(self._answer):
+                self.abort()
                 raise LinkClosed("the peer asked for a frame that was not offered")
             return self._answer
         finally:
