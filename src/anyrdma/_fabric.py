@@ -45,6 +45,10 @@ class Fabric:
     """
 
     def __init__(self, source: Fabric | Scope, /) -> None:
+        if not isinstance(source, Fabric | Scope):
+            raise TypeError(
+                f"a Fabric is made by `async with anyrdma.open_fabric()`, not from {source!r}"
+            )
         self._scope: Scope = source._scope if isinstance(source, Fabric) else source
 
     async def listen(
@@ -54,7 +58,13 @@ class Fabric:
         options: Options | None = None,
         domain: Domain | None = None,
     ) -> RdmaListener:
-        """Listen for streams. A ``host`` of ``None`` means every address, and port 0 any port."""
+        """Listen for streams. A ``host`` of ``None`` means every address, and port 0 any port.
+
+        :param options: the settings of the listener and of its streams
+        :param domain: a domain for the streams to share. By default each has its own.
+        :raises ValueError: if ``options`` ask more than the device allows. Where peers can come
+            through several devices, each that meets such a device is turned away and logged.
+        """
         options = check_settings(self._scope, options, domain)
         self._scope.warn_of_leaks()
         places = await places_to_listen(self._scope, host, port, domain)

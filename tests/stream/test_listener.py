@@ -14,7 +14,7 @@ from stream_helpers import (
     receive_exactly,
 )
 
-from anyrdma import Options
+from anyrdma import Options, open_fabric
 
 pytestmark = pytest.mark.anyio
 
@@ -180,3 +180,29 @@ async def test_serve_returns_if_the_listener_was_closed_before_it_started(target
     async with listening(target) as (_, listener, _):
         await listener.aclose()
         assert await listener.serve(echo) is None
+
+
+@pytest.mark.parametrize("field", ["send_depth", "max_reads", "max_elements"])
+async def test_listen_refuses_options_beyond_its_device_and_frees_the_port(target, field):
+    async with listening(target) as (fabric, listener, port):
+        await listener.aclose()
+        with pytest.raises(ValueError, match=f"Options.{field} .* allows at most"):
+            await fabric.listen(target.host, port, Options(**{field: 2**30}))
+        listener = await fabric.listen(target.host, port)
+        await assert_joined(await fabric.connect(target.host, port), await listener.accept())
+
+
+@pytest.mark.host
+async def test_a_wildcard_listeners_options_are_checked_against_its_domain(target):
+    async with open_fabric(target.provider) as fabric:
+        domain = await fabric.open_domain(address=target.host)
+        with pytest.raises(ValueError, match="max_reads"):
+            await fabric.listen(None, 0, Options(max_reads=2**30), domain)
+
+
+async def test_listen_counts_the_streams_own_share_of_the_send_queue():
+    deepest = Options(send_depth=2**16)
+    async with open_fabric("soft") as fabric:
+        await fabric.prepare_handshake(options=deepest)
+        with pytest.raises(ValueError, match="send_depth"):
+            await fabric.listen("127.0.0.1", 0, deepest)

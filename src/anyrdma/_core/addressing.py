@@ -131,3 +131,18 @@ async def find_device(scope: Scope, name: str | None, host: Host | None) -> tupl
                 f"{address.host} is not on, or routed through, an RDMA device's interface"
             )
     return backend, backend.provider.open_device(name)
+
+
+def sole_device(places: list[tuple[Backend, Address]], domain: Domain | None) -> Device | None:
+    """Return the device that all who connect to ``places`` must use, if that is known already."""
+    if domain is not None:
+        return domain._device
+    devices = {_device_at(backend, address) for backend, address in places}
+    return devices.pop() if len(devices) == 1 else None
+
+
+def _device_at(backend: Backend, address: Address) -> Device | None:
+    if backend.provider.name == "soft":
+        return backend.provider.open_device(None)
+    name = None if address.is_wildcard else discovery.device_for(address.host)
+    return None if name is None else backend.provider.open_device(name)

@@ -9,14 +9,16 @@ from logging import ERROR, INFO, WARNING
 
 from anyio import ClosedResourceError
 
+from .._core.addressing import sole_device
 from .._core.backend import Backend
 from .._core.domain import Domain
 from .._core.lobby import Lobby, Request
 from .._core.pump import Signal
 from .._core.scope import Scope
+from .._core.settings import queue_shape
 from .._model.addresses import Address
 from .._model.options import Options
-from .pipe import Pipe
+from .pipe import Pipe, queue_depths
 from .protocol import Greeting, ProtocolError
 
 #: While peers wait for their turn, a handshake gets only this part of its time.
@@ -43,6 +45,14 @@ class Greeter:
         self._admitting = False
         self._crowded = False
         self.lobby = Lobby(scope, places, options, self._admit)
+        try:
+            # Options beyond the device would turn every peer away. This comes second, since
+            # listening is better at explaining a device that cannot be used at all.
+            if (device := sole_device(places, domain)) is not None:
+                queue_shape(options, device, queue_depths(options, device))
+        except BaseException:
+            self.lobby._abort()
+            raise
 
     async def take(self) -> Pipe:
         self.lobby.check_open()

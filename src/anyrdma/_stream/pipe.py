@@ -15,7 +15,7 @@ from .._core.pump import Signal
 from .._core.scope import Scope
 from .._core.slots import ReceiveSlots
 from .._model.options import Options
-from .._model.provider import Completion, Link
+from .._model.provider import Completion, Device, Link
 from .outbox import Outbox
 from .protocol import HEADER_SIZE, Greeting, ProtocolError, StreamProtocol
 
@@ -36,6 +36,22 @@ def _slots_in(budget: int) -> tuple[int, int]:
     return count, min(budget // count, _LARGEST_SLOT)
 
 
+def _budget(options: Options, device: Device) -> int:
+    default = _PINNED_BUDGET if device.pins_memory else _UNPINNED_BUDGET
+    return options.stream_buffer_size or default
+
+
+def _outbox_depth(slots: int) -> int:
+    return max(_LEAST_SEND_DEPTH, 2 * slots)
+
+
+def queue_depths(options: Options, device: Device) -> tuple[int, int]:
+    """Return the send and receive depth of a stream's queue pair."""
+    slots, _ = _slots_in(_budget(options, device))
+    # The program's own work, the stream's messages, and a keepalive probe.
+    return options.send_depth + _outbox_depth(slots) + 1, slots
+
+
 class Pipe:
     """A stream's buffers, credit and keepalive. Its receives are posted from the start."""
 
@@ -44,12 +60,10 @@ class Pipe:
     def __init__(
         self, scope: Scope, backend: Backend, link: Link, options: Options, domain: Domain | None
     ) -> None:
-        budget = options.stream_buffer_size or (
-            _PINNED_BUDGET if link.device.pins_memory else _UNPINNED_BUDGET
-        )
+        budget = _budget(options, link.device)
         slots, slot_size = _slots_in(budget)
-        send_depth = max(_LEAST_SEND_DEPTH, 2 * slots)
-        depths = (options.send_depth + send_depth + 1, slots)
+        send_depth = _outbox_depth(slots)
+        depths = queue_depths(options, link.device)
         self.circuit = circuit = Circuit(scope, backend, link, options, domain, depths)
         self.connection = Connection(circuit, carries_stream=True)
         self.readable = Signal()
