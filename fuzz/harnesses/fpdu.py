@@ -52,7 +52,9 @@ class Victim:
             self.queue.receive()
             assert self.ended or len(self.inbox) < before
 
-    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int:
+    def sendmsg(
+        self, buffers: Sequence[bytes | memoryview], ancillary: object, flags: int, /
+    ) -> int:
         if self.blocked:
             raise BlockingIOError
         data = b"".join(buffers)

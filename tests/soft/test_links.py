@@ -4,6 +4,7 @@ import errno
 import os
 import resource
 import select
+import signal
 import socket
 from contextlib import ExitStack, closing
 
@@ -102,6 +103,26 @@ def test_closing_with_unread_input_delivers_what_tcp_has(bench):
             break
         received += len(data)
     assert received == 24 + 8 * 65540 + 36
+
+
+def test_sending_to_a_peer_that_has_gone_raises_no_sigpipe(bench):
+    """Python ignores the signal, but a program that has restored the default would die of it."""
+    client = bench.client()
+    client.sendall(handshake.request(4, False, b""))
+    _, queue = bench.accept()
+    client.recv(100)
+    client.close()
+    assert bench.readable(10)
+    signals = []
+    previous = signal.signal(signal.SIGPIPE, lambda number, frame: signals.append(number))
+    try:
+        # The first draws a reset, and the second meets it.
+        for wr_id in range(2):
+            queue.send_inline(wr_id, b"", b"anyone there?", False)
+        bench.wait(LinkChange.ENDED)
+    finally:
+        signal.signal(signal.SIGPIPE, previous)
+    assert signals == []
 
 
 def test_a_completion_made_outside_fetch_wakes_the_channel(bench):

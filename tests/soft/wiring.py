@@ -53,7 +53,7 @@ class End:
         while self.inbox and not self.ended:
             self.queue.receive()
 
-    def sendmsg(self, buffers):
+    def sendmsg(self, buffers, ancillary, flags):
         assert len(buffers) <= 1024
         room = self.capacity - len(self.outbox)
         if room <= 0:

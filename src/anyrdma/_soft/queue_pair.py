@@ -1,6 +1,7 @@
 """The queue pair: joins the protocol's parts, and moves bytes through a socket that it is lent."""
 
 import errno
+import socket
 from collections.abc import Callable, Sequence
 from typing import Final, Protocol
 
@@ -27,12 +28,15 @@ _BATCHES_PER_TURN: Final = 2
 
 _STANDARD: Final = frozenset({provider.WRITE, provider.SEND, provider.READ})
 _WHOLE_SEND: Final = wire.SEND | wire.LAST
+_NO_SIGPIPE: Final = int(socket.MSG_NOSIGNAL)
 
 
 class Socket(Protocol):
     """The calls of a non-blocking socket that a queue pair makes."""
 
-    def sendmsg(self, buffers: Sequence[bytes | memoryview], /) -> int: ...
+    def sendmsg(
+        self, buffers: Sequence[bytes | memoryview], ancillary: tuple[()], flags: int, /
+    ) -> int: ...
     def recv_into(self, buffer: memoryview, /) -> int: ...
     def recvmsg_into(
         self, buffers: Sequence[memoryview], /
@@ -86,8 +90,8 @@ class SoftQueuePair:
         """Take requests already, for a link whose TCP connection is still to come."""
         self._listening = True
 
-    def start(self, socket: Socket, terms: Terms) -> None:
-        self._socket = socket
+    def start(self, sock: Socket, terms: Terms) -> None:
+        self._socket = sock
         self.started = True
         self._extended = terms.extended
         self._listening = not terms.may_send_first
@@ -346,7 +350,7 @@ class SoftQueuePair:
         """Offer the outbox to the socket; say whether it took all."""
         outbox = self._outbox
         try:
-            outbox.drop(self._socket.sendmsg(outbox.parts))
+            outbox.drop(self._socket.sendmsg(outbox.parts, (), _NO_SIGPIPE))
         except BlockingIOError:
             return False
         except OSError as error:
