@@ -87,7 +87,11 @@ class Fabric:
     def connectable(
         self, host: Host, port: int, options: Options | None = None, domain: Domain | None = None
     ) -> ByteStreamConnectable:
-        """Return an object whose ``connect()`` makes a new stream, for pools and channels."""
+        """Return an object whose ``connect()`` makes a new stream, for pools and channels.
+
+        The arguments are those of :meth:`connect`. What that raises as an :exc:`OSError` comes
+        out as the cause of an :exc:`~anyio.ConnectionFailed`.
+        """
         check_settings(self._scope, options, domain)
         return _Connectable(lambda: self.connect(host, port, options, domain))
 

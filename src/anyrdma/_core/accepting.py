@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 
 @final
 class IncomingConnection(AsyncResource):
-    """A peer's request to connect. Closing it closes the connection, accepted or not."""
+    """A peer's request to connect.
+
+    :meth:`Acceptor.next_incoming` makes it. Closing it closes the connection, accepted or not.
+    """
 
     def __init__(self, request: Request, connection: Connection) -> None:
         self._request = request
@@ -87,6 +90,7 @@ class IncomingConnection(AsyncResource):
         self._answered = True
 
     async def aclose(self) -> None:
+        """Close the connection. A peer that has had no answer is refused."""
         await self._connection.aclose()
 
     def __repr__(self) -> str:
@@ -164,6 +168,7 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        """The local address, port and family, and :attr:`RdmaAttribute.provider`."""
         return self._lobby.attributes
 
     def __repr__(self) -> str:

@@ -137,6 +137,7 @@ class OutgoingConnection(AsyncResource):
         return self._connection
 
     async def aclose(self) -> None:
+        """Close the connection, whether it has been made or not."""
         await self._connection.aclose()
 
     def __repr__(self) -> str:

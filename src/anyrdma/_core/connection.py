@@ -223,7 +223,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         return self._sends.start(batch)
 
     async def send(self, data: Buffer, immediate: int | None = None) -> None:
-        """SEND unregistered data as one message."""
+        """SEND unregistered data as one message. It ends as :meth:`execute` does.
+
+        :param immediate: 32 bits to carry besides the data
+        """
         view = flat_view(data)
         async with self._staging.region_for(view) as region:
             request = SendWorkRequest(region.gather(0, len(view)))
@@ -232,7 +235,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
     async def write(
         self, data: Buffer, remote: RemoteMemoryRegion, immediate: int | None = None
     ) -> None:
-        """WRITE unregistered data to the start of ``remote``."""
+        """WRITE unregistered data to the start of ``remote``. It ends as :meth:`execute` does.
+
+        :param immediate: 32 bits that complete one of the peer's receives, after all the data
+        """
         view = flat_view(data)
         check_remote(remote, len(view))
         async with self._staging.region_for(view) as region:
@@ -356,6 +362,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        """Both ends' addresses and ports, the family, the provider and the device."""
         circuit = self._circuit
         return {
             **local_attributes(circuit.backend.provider.name, circuit.local_address),

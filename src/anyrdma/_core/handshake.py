@@ -75,6 +75,7 @@ class PreparedConnection(AsyncResource):
             )
 
     async def aclose(self) -> None:
+        """Close the connection, whether it has been made or not."""
         await self._connection.aclose()
 
     def __repr__(self) -> str:

@@ -7,29 +7,53 @@ from dataclasses import dataclass
 class WorkStatus(enum.IntEnum):
     """The status of a completion. Names and values are those of ``enum ibv_wc_status``."""
 
+    #: The request succeeded.
     SUCCESS = 0
+    #: The message does not fit its local buffer.
     LOC_LEN_ERR = 1
+    #: The local queue pair refused the request.
     LOC_QP_OP_ERR = 2
+    #: A local end-to-end context refused the request. Reliable datagrams only.
     LOC_EEC_OP_ERR = 3
+    #: The local memory is not registered for this use.
     LOC_PROT_ERR = 4
+    #: The request was abandoned, because the connection ended.
     WR_FLUSH_ERR = 5
+    #: A memory window could not be bound.
     MW_BIND_ERR = 6
+    #: The peer's response made no sense.
     BAD_RESP_ERR = 7
+    #: The peer's WRITE with immediate was refused here.
     LOC_ACCESS_ERR = 8
+    #: The peer found the request invalid.
     REM_INV_REQ_ERR = 9
+    #: The peer refused access to its memory.
     REM_ACCESS_ERR = 10
+    #: The peer could not carry out the request.
     REM_OP_ERR = 11
+    #: The peer did not answer.
     RETRY_EXC_ERR = 12
+    #: The peer had no receive posted.
     RNR_RETRY_EXC_ERR = 13
+    #: The request named the wrong reliable datagram domain.
     LOC_RDD_VIOL_ERR = 14
+    #: The peer found a reliable datagram invalid.
     REM_INV_RD_REQ_ERR = 15
+    #: The peer aborted the operation.
     REM_ABORT_ERR = 16
+    #: There is no such end-to-end context. Reliable datagrams only.
     INV_EECN_ERR = 17
+    #: An end-to-end context is in the wrong state. Reliable datagrams only.
     INV_EEC_STATE_ERR = 18
+    #: The device has failed.
     FATAL_ERR = 19
+    #: The peer's response came too late.
     RESP_TIMEOUT_ERR = 20
+    #: Any other fault, including those that have no name here.
     GENERAL_ERR = 21
+    #: Tag matching failed.
     TM_ERR = 22
+    #: Tag matching left a rendezvous for software to finish.
     TM_RNDV_INCOMPLETE = 23
 
     @classmethod

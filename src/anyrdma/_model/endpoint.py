@@ -26,6 +26,7 @@ class Endpoint:
     #: The length of what :meth:`to_bytes` returns.
     SIZE: ClassVar[int] = _FORMAT.size
 
+    #: The queue pair's number on its device: 24 bits.
     qp_number: int
     #: The sequence number of the first packet that this side sends.
     psn: int

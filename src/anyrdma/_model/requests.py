@@ -146,6 +146,7 @@ class ReadWorkRequest(WorkRequest):
     __slots__ = ()
 
     def __init__(self, scatter: Scatter, remote: RemoteMemoryRegion) -> None:
+        # Written out for speed, as in WriteWorkRequest.
         segments: tuple[Segment, ...]
         if type(scatter) is ScatterElement and (length := scatter._segment[1]):
             self._regions, segments = (scatter._region,), (scatter._segment,)

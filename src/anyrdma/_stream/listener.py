@@ -74,6 +74,7 @@ class RdmaListener(Listener[RdmaStream]):
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        """The local address, port and family, and :attr:`RdmaAttribute.provider`."""
         return self._lobby.attributes
 
     def __repr__(self) -> str:

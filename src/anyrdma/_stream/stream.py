@@ -38,7 +38,11 @@ class RdmaStream(ByteStream):
         pipe.circuit.scope.own(pipe, Stage.STREAMS)
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
-        """Return from 1 to ``max_bytes`` bytes. Cancelling loses nothing."""
+        """Return from 1 to ``max_bytes`` bytes. Cancelling loses nothing.
+
+        :raises ~anyio.EndOfStream: once all that the peer sent before its EOF or close is read
+        :raises ~anyio.BrokenResourceError: if the peer was lost, or aborted the stream
+        """
         if index(max_bytes) < 1:
             raise ValueError("max_bytes must be a positive integer")
         pipe, protocol, circuit = self._pipe, self._protocol, self._circuit
@@ -59,6 +63,9 @@ class RdmaStream(ByteStream):
         """Send any contiguous buffer, and return once its bytes are posted.
 
         If this is cancelled, some or all of them may have been sent.
+
+        :raises ~anyio.BrokenResourceError: if the peer has closed the stream, or was lost
+        :raises ~anyio.ClosedResourceError: after :meth:`send_eof` or :meth:`aclose`
         """
         pipe, circuit = self._pipe, self._circuit
         data = item if type(item) is bytes else flat_view(item)
@@ -149,6 +156,7 @@ class RdmaStream(ByteStream):
 
     @property
     def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        """Those of :attr:`Connection.extra_attributes`, and :attr:`RdmaAttribute.connection`."""
         connection = self._pipe.connection
         return {**connection.extra_attributes, RdmaAttribute.connection: lambda: connection}
 
