@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import FunctionType
 
 from anyrdma import lowlevel
 
@@ -13,10 +14,23 @@ PUBLIC = """
 """
 
 
-def test_the_public_names_are_these_and_documented():
+def test_the_public_names_are_these():
     assert sorted(lowlevel.__all__) == sorted(PUBLIC.split())
     assert sorted(name for name in vars(lowlevel) if name[0] != "_") == sorted(lowlevel.__all__)
-    assert [name for name in lowlevel.__all__ if not getattr(lowlevel, name).__doc__] == []
+
+
+def test_every_class_method_and_property_is_documented():
+    classes = {name: getattr(lowlevel, name) for name in lowlevel.__all__}
+    members = {
+        f"{name}.{member}": value
+        for name, cls in classes.items()
+        for base in cls.__mro__
+        if base.__module__.startswith("anyrdma")
+        for member, value in vars(base).items()
+        if member[0] != "_" and isinstance(value, FunctionType | classmethod | property)
+    }
+    assert "QueuePair.post_send" in members
+    assert [name for name, value in (classes | members).items() if not value.__doc__] == []
 
 
 def test_it_is_imported_on_request_and_loads_no_library():

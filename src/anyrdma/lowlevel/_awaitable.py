@@ -22,6 +22,8 @@ class AsyncCompletionQueue(ObjectReceiveStream[Completion]):
     Give :attr:`queue` to queue pairs. One task may wait at a time, and cancelling loses nothing.
     If the queue or its device fails, waiting raises :exc:`~anyrdma.RdmaError`. So it does, once,
     when one of the queue's queue pairs fails or one of the device's ports goes down.
+
+    The arguments are those of :class:`CompletionQueue`.
     """
 
     def __init__(
@@ -35,13 +37,15 @@ class AsyncCompletionQueue(ObjectReceiveStream[Completion]):
         with ExitStack() as parts:
             self._channel = parts.enter_context(CompletionChannel(context))
             self._events = parts.enter_context(AsyncEventChannel(context))
-            self.queue = parts.enter_context(
+            queue = parts.enter_context(
                 CompletionQueue(self._channel, depth, extended=extended, timestamps=timestamps)
             )
             self._selector = Selector(self._channel.fileno())
             parts.callback(self._selector.close)
             self._selector.add(self._events.fileno())
             self._parts = parts.pop_all()
+        #: The queue to give to queue pairs.
+        self.queue = queue
         self._faults: list[faults.Fault] = []
         self._guard = anyio.ResourceGuard("waiting on")
 
@@ -66,6 +70,7 @@ class AsyncCompletionQueue(ObjectReceiveStream[Completion]):
             raise anyio.ClosedResourceError("the completion queue is closed")
 
     def _raise_fault(self) -> None:
+        """Raise the oldest fault that concerns this queue. One that is fatal to it stays."""
         device = self.queue.context.name
         try:
             found = [faults.from_event(event, device) for event in self._events.get_events()]
@@ -83,7 +88,7 @@ class AsyncCompletionQueue(ObjectReceiveStream[Completion]):
             raise fault.error()
 
     async def aclose(self) -> None:
-        """Close the queue and its channel. A waiting task gets ``ClosedResourceError``."""
+        """Close the queue and its channel. A waiter gets :exc:`~anyio.ClosedResourceError`."""
         if not self._channel.closed:
             anyio.notify_closing(self._selector.fileno())
             self._parts.close()

@@ -13,7 +13,13 @@ from .resource import Resource
 
 
 class AddressHandle(Resource):
-    """The path to a peer's port: by ``gid`` from a local ``gid_index``, or else by ``lid``."""
+    """The path to a peer's port: by ``gid`` from a local ``gid_index``, or else by ``lid``.
+
+    :param port: the local port
+    :param hop_limit: the packets' time to live, when routed by GID
+    :param service_level: InfiniBand's service level, from 0 to 15
+    :param traffic_class: the header's traffic class, which on RoCE v2 holds the DSCP
+    """
 
     def __init__(
         self,
@@ -28,6 +34,7 @@ class AddressHandle(Resource):
         traffic_class: int = 0,
     ) -> None:
         ffi, verbs, _ = load()
+        #: The domain of the queue pairs that may use it.
         self.domain = domain
         members = address_vector.build(
             domain.context,
@@ -55,8 +62,11 @@ class AddressHandle(Resource):
 class Destination:
     """Where a datagram goes: a port, a queue pair there, and that queue pair's ``qkey``."""
 
+    #: The path to the peer's port.
     handle: AddressHandle
+    #: The peer's :attr:`QueuePair.number`.
     qp_number: int
+    #: What the peer gave to :meth:`QueuePair.to_init`.
     qkey: int
 
     def __post_init__(self) -> None:

@@ -20,34 +20,57 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import hotplug
+from .completion_queue import CompletionQueue
 from .context import Context
 from .failures import failed
 from .library import load
+from .queue_pair import QueuePair
 from .resource import Resource, _live
+from .shared_receive_queue import SharedReceiveQueue
 
 
 class AsyncEventType(enum.IntEnum):
     """``enum ibv_event_type``."""
 
+    #: A completion queue overflowed or failed, and is of no more use.
     CQ_ERR = 0
+    #: A queue pair failed in a way that no completion could report.
     QP_FATAL = 1
+    #: The peer made an invalid request, and the queue pair is in error.
     QP_REQ_ERR = 2
+    #: The peer broke a region's key, bounds or rights, and the queue pair is in error.
     QP_ACCESS_ERR = 3
+    #: Data came before the end of the handshake. See :meth:`CmId.notify_established`.
     COMM_EST = 4
+    #: A queue pair in SQD has finished the sends that it had begun.
     SQ_DRAINED = 5
+    #: A connection has moved to its alternate path.
     PATH_MIG = 6
+    #: A connection could not move to its alternate path.
     PATH_MIG_ERR = 7
+    #: The device failed or was removed.
     DEVICE_FATAL = 8
+    #: A port came up.
     PORT_ACTIVE = 9
+    #: A port went down.
     PORT_ERR = 10
+    #: A port has a new LID.
     LID_CHANGE = 11
+    #: A port's table of partition keys changed.
     PKEY_CHANGE = 12
+    #: A port has a new subnet manager.
     SM_CHANGE = 13
+    #: A shared receive queue failed.
     SRQ_ERR = 14
+    #: Fewer receives remain than :meth:`SharedReceiveQueue.set_limit` asked for.
     SRQ_LIMIT_REACHED = 15
+    #: A queue pair in error will take no more receives from its shared queue.
     QP_LAST_WQE_REACHED = 16
+    #: The subnet manager asks a port's clients to register again.
     CLIENT_REREGISTER = 17
+    #: A port's GID table changed.
     GID_CHANGE = 18
+    #: A work queue failed. anyrdma makes none.
     WQ_FATAL = 19
 
 
@@ -69,11 +92,12 @@ _PORT_EVENTS = frozenset(
 class AsyncEvent:
     """News of a device, a port or a queue. It has been acknowledged."""
 
+    #: What happened.
     type: AsyncEventType
-    #: With the events of a port.
+    #: The port's number, with the events of a port.
     port: int | None = None
     #: The queue pair, completion queue or shared receive queue, if it is an open one of anyrdma's.
-    source: Resource | None = None
+    source: QueuePair | CompletionQueue | SharedReceiveQueue | None = None
 
 
 # Guards the readers, and the events that wait in their channels.
@@ -85,6 +109,7 @@ class AsyncEventChannel(Resource):
     """Receives every event of a device from now on, whoever else listens."""
 
     def __init__(self, context: Context) -> None:
+        #: The device.
         self.context = context
         self._events: list[AsyncEvent] = []
         with self._creating(), ExitStack() as undo, _lock:
@@ -103,7 +128,7 @@ class AsyncEventChannel(Resource):
             undo.pop_all()
 
     def fileno(self) -> int:
-        """Return a descriptor that is readable while ``get_events`` has something to report."""
+        """Return a descriptor that is readable while :meth:`get_events` has something to report."""
         self._check_open()
         return self._fd
 
@@ -124,7 +149,7 @@ class AsyncEventChannel(Resource):
         return events
 
     def peek(self) -> list[AsyncEvent]:
-        """Return the events that have arrived, and leave them for ``get_events``."""
+        """Return the events that have arrived, and leave them for :meth:`get_events`."""
         self._check_open()
         with _lock:
             self._reader.read()
@@ -228,6 +253,9 @@ def _copy(raw: Any) -> AsyncEvent | None:
     # are rare enough for a search.
     pointer = raw.element.qp
     for candidate in _live.copy():
+        if not isinstance(candidate, QueuePair | CompletionQueue | SharedReceiveQueue):
+            continue
+        # One that another thread is still making has no pointer.
         if getattr(candidate, "_pointer", None) == pointer and not candidate.closed:
             return AsyncEvent(kind, source=candidate)
     return AsyncEvent(kind)

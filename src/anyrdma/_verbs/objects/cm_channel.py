@@ -21,21 +21,37 @@ from .resource import Resource
 class CmEventType(enum.IntEnum):
     """``enum rdma_cm_event_type``."""
 
+    #: :meth:`CmId.resolve_address` has found the device.
     ADDR_RESOLVED = 0
+    #: :meth:`CmId.resolve_address` failed.
     ADDR_ERROR = 1
+    #: :meth:`CmId.resolve_route` has found the path.
     ROUTE_RESOLVED = 2
+    #: :meth:`CmId.resolve_route` failed.
     ROUTE_ERROR = 3
+    #: A peer asks a listener for a connection.
     CONNECT_REQUEST = 4
+    #: The peer has accepted an id that has no queue pair.
     CONNECT_RESPONSE = 5
+    #: The handshake failed.
     CONNECT_ERROR = 6
+    #: The peer did not answer.
     UNREACHABLE = 7
+    #: The peer refused or gave up, or nothing listens there.
     REJECTED = 8
+    #: The connection is ready.
     ESTABLISHED = 9
+    #: The connection has ended. Answer with :meth:`CmId.disconnect`, to flush the queue pair.
     DISCONNECTED = 10
+    #: The device is going, and the id must be closed.
     DEVICE_REMOVAL = 11
+    #: A multicast group was joined, which anyrdma never asks for.
     MULTICAST_JOIN = 12
+    #: A multicast group failed.
     MULTICAST_ERROR = 13
+    #: The interface has a new hardware address, as when a bond fails over. It is only a hint.
     ADDR_CHANGE = 14
+    #: No packet of the ended connection can still arrive. iWARP never says so.
     TIMEWAIT_EXIT = 15
 
 
@@ -46,21 +62,27 @@ _EVENT_TYPES = {member.value: member for member in CmEventType}
 class CmEvent:
     """News of a :class:`CmId`. It is a copy, and needs no acknowledgement."""
 
+    #: What happened.
     type: CmEventType
-    #: With CONNECT_REQUEST this is new, and the reader must close it.
+    #: The id concerned. With CONNECT_REQUEST it is new, and the reader must close it.
     id: CmId
-    #: With CONNECT_REQUEST.
+    #: With CONNECT_REQUEST, the id that was listening.
     listener: CmId | None
     #: A negative errno, or a positive code of the transport.
     status: int
+    #: What the peer sent with its request or answer. InfiniBand and RoCE pad it with zeros.
     private_data: bytes
-    #: With CONNECT_REQUEST, the most that the accepting side should ask for.
+    #: With CONNECT_REQUEST, the most that :meth:`CmId.accept` should give as this argument.
     responder_resources: int
+    #: With CONNECT_REQUEST, the most that :meth:`CmId.accept` should give as this argument.
     initiator_depth: int
 
 
 class CmChannel(Resource):
-    """A descriptor that is readable while any of its ids has an event."""
+    """A descriptor that is readable while any of its ids has an event.
+
+    :raises UnsupportedError: without rdma-core or a usable device
+    """
 
     def __init__(self) -> None:
         ffi, _, cm = load()
@@ -74,6 +96,7 @@ class CmChannel(Resource):
         os.set_blocking(self._fd, False)
 
     def fileno(self) -> int:
+        """Return the descriptor. Wait on it, but leave reading it to :meth:`get_event`."""
         self._check_open()
         return self._fd
 

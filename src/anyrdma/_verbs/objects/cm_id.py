@@ -50,19 +50,22 @@ class CmId(Resource):
 
     @property
     def local_address(self) -> Address:
+        """This end's address and port, once it is bound or resolved."""
         self._check_open()
         return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.src_storage)[:])
 
     @property
     def remote_address(self) -> Address:
+        """The peer's address and port, once it is resolved or has asked to connect."""
         self._check_open()
         return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.dst_storage)[:])
 
     def set_reuse_address(self) -> None:
-        """Allow binding beside connections. ``listen`` still refuses a port that is shared."""
+        """Allow binding beside connections. :meth:`listen` still refuses a port that is shared."""
         self._enable(abi.RDMA_OPTION_ID_REUSEADDR)
 
     def set_ipv6_only(self) -> None:
+        """Keep an IPv6 listener from taking IPv4 connections. Call it before :meth:`bind`."""
         self._enable(abi.RDMA_OPTION_ID_AFONLY)
 
     def bind(self, address: tuple[str, int]) -> None:
@@ -71,31 +74,61 @@ class CmId(Resource):
         self._call("rdma_bind_addr", sockaddr.pack(address), about=address)
 
     def listen(self, backlog: int = 128) -> None:
+        """Start to listen. CONNECT_REQUEST follows for each peer.
+
+        :param backlog: how many requests may wait unread on the channel
+        """
         self._call("rdma_listen", backlog, about=self.local_address)
 
     def resolve_address(self, address: tuple[str, int], timeout: float = 5.0) -> None:
-        """Start to find the device. ADDR_RESOLVED or ADDR_ERROR follows."""
+        """Start to find the device. ADDR_RESOLVED or ADDR_ERROR follows.
+
+        :param address: the peer's numeric address, and its port
+        :param timeout: in seconds
+        """
         address = Address(*address)
         arguments = (load().ffi.NULL, sockaddr.pack(address), round(timeout * 1000))
         self._call("rdma_resolve_addr", *arguments, about=address)
 
     def resolve_route(self, timeout: float = 5.0) -> None:
-        """Start to find the path. ROUTE_RESOLVED or ROUTE_ERROR follows."""
+        """Start to find the path. ROUTE_RESOLVED or ROUTE_ERROR follows.
+
+        :param timeout: in seconds
+        """
         self._call("rdma_resolve_route", round(timeout * 1000), about=self.remote_address)
 
     def connect(
         self, private_data: bytes = b"", responder_resources: int = 1, initiator_depth: int = 1
     ) -> None:
-        """Start to connect. On siw this blocks while TCP connects."""
+        """Start to connect, once the route is resolved and the id has a :class:`QueuePair`.
+
+        ESTABLISHED follows, or REJECTED, UNREACHABLE or CONNECT_ERROR. On siw this blocks while TCP
+        connects, and raises if that fails.
+
+        :param private_data: for the peer's event; on InfiniBand and RoCE, 56 bytes at most
+        :param responder_resources: how many READs and atomics the peer may have in flight
+        :param initiator_depth: how many this side may have in flight
+        """
         self._negotiate("rdma_connect", private_data, responder_resources, initiator_depth)
 
     def accept(
         self, private_data: bytes = b"", responder_resources: int = 1, initiator_depth: int = 1
     ) -> None:
-        """Accept the request that made this id. ESTABLISHED follows."""
+        """Accept the request that made this id, once it has a :class:`QueuePair`.
+
+        ESTABLISHED follows. Post receives first, since data can overtake it.
+
+        :param private_data: for the peer's event; on InfiniBand and RoCE, 196 bytes at most
+        :param responder_resources: how many READs and atomics the peer may have in flight
+        :param initiator_depth: how many this side may have in flight
+        """
         self._negotiate("rdma_accept", private_data, responder_resources, initiator_depth)
 
     def reject(self, private_data: bytes = b"") -> None:
+        """Refuse the request that made this id. The id must still be closed.
+
+        :param private_data: for the peer's event; on InfiniBand and RoCE, 148 bytes at most
+        """
         _check_private_data(private_data)
         data = private_data or load().ffi.NULL
         self._call("rdma_reject", data, len(private_data), about=self.remote_address)
@@ -109,7 +142,7 @@ class CmId(Resource):
         self._call("rdma_disconnect")
 
     def close(self) -> None:
-        """Destroy the id. On iWARP this waits out a pending connect."""
+        """Destroy the id, once its queue pair is. On iWARP that waits out a pending connect."""
         if not self._closed:
             self._channel._ids.pop(self._pointer, None)
         super().close()

@@ -24,6 +24,7 @@ class CompletionChannel(Resource):
 
     def __init__(self, context: Context) -> None:
         ffi, verbs, _ = load()
+        #: The device.
         self.context = context
         self._queues: dict[Any, CompletionQueue] = {}
         self._armed: set[CompletionQueue] = set()
@@ -40,6 +41,7 @@ class CompletionChannel(Resource):
         os.set_blocking(self._fd, False)
 
     def fileno(self) -> int:
+        """Return the descriptor. Wait on it, but leave reading it to :meth:`get_events`."""
         self._check_open()
         return self._fd
 

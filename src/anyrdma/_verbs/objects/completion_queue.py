@@ -58,8 +58,11 @@ class CompletionQueue(Resource):
             raise ValueError(f"depth must be positive and fit in 31 bits, not {depth}")
         if timestamps not in _CLOCKS:
             raise ValueError(f'timestamps must be "device" or "wallclock", not {timestamps!r}')
+        #: Where it reports when armed, if it was made on a channel.
         self.channel = channel = source if isinstance(source, CompletionChannel) else None
+        #: The device.
         self.context = context = source if isinstance(source, Context) else source.context
+        #: The depth that was asked for. The device may have given more.
         self.depth = depth
         self._armed = channel._armed if channel else set()
         self._timestamps = timestamps
@@ -96,7 +99,11 @@ class CompletionQueue(Resource):
             channel._queues[self._pointer] = self
 
     def poll(self, limit: int | None = None) -> list[Completion]:
-        """Remove and return the completions that are there, up to ``limit``. Never blocks."""
+        """Remove and return the completions that are there, up to ``limit``. Never blocks.
+
+        Polling is what frees a request's slot, and lets go of its memory. A request that failed
+        raises nothing here: see :meth:`Completion.check`.
+        """
         self._check_open()
         if limit is not None and limit < 1:
             raise ValueError(f"limit must be positive, not {limit}")
@@ -117,7 +124,12 @@ class CompletionQueue(Resource):
         return completions
 
     def arm(self) -> None:
-        """Ask for an event after the next completion, unless one is already owed."""
+        """Ask for an event after the next completion, unless one is already owed.
+
+        Completions that are already there cause none, so poll after arming and before waiting.
+
+        :raises ValueError: if the queue was made without a channel
+        """
         # Some drivers lose or postpone a second request that precedes reading the first's event.
         if self not in self._armed:
             if self.channel is None:
@@ -127,6 +139,7 @@ class CompletionQueue(Resource):
             self._armed.add(self)
 
     def close(self) -> None:
+        """Refuse further use, and destroy it once its queue pairs are destroyed."""
         if not self._closed:
             self._poll = self._notify = self._refuse
             if self.channel:

@@ -67,6 +67,7 @@ class Context:
         if pointer not in _held:
             _list_contexts()
         self._pointer = pointer
+        #: The kernel's name for the device, such as ``mlx5_0``.
         self.name: str = load().ffi.string(pointer.device.name).decode()
         #: A value of ``enum ibv_transport_type``. RoCE counts as InfiniBand.
         self.transport: int = pointer.device.transport_type
@@ -89,6 +90,7 @@ class Context:
 
     @property
     def is_iwarp(self) -> bool:
+        """Whether the device speaks iWARP, and so has no immediate data or atomics."""
         return self.transport == abi.IBV_TRANSPORT_IWARP
 
     @property
@@ -131,11 +133,19 @@ class Context:
         )
 
     def query_device(self) -> DeviceAttributes:
+        """Return the limits that size a queue pair, under their C names.
+
+        They are ``max_qp_wr``, ``max_sge``, ``max_sge_rd``, ``max_cqe``, ``max_qp_rd_atom``,
+        ``max_qp_init_rd_atom``, ``atomic_cap`` and ``phys_port_cnt``. :meth:`info` says more.
+        """
         raw = self._raw_device()
         return DeviceAttributes(*(getattr(raw, field.name) for field in fields(DeviceAttributes)))
 
     def query_port(self, port: int, *, gids: bool = True) -> PortInfo:
-        """Describe a port, counted from 1. With ``gids=False`` its GID table is left empty."""
+        """Describe a port, counted from 1. With ``gids=False`` its GID table is left empty.
+
+        :raises ValueError: if the device has no such port
+        """
         numbers = range(1, self._raw_device().phys_port_cnt + 1)
         if port not in numbers:
             valid = ", ".join(map(str, numbers))

@@ -50,11 +50,16 @@ class MemoryRegion(Resource):
         owner: object = None,
         view: memoryview | None = None,
     ) -> None:
+        #: The domain that registered it.
         self.domain = domain
+        #: What requests call its first byte.
         self.address = address
+        #: In bytes.
         self.length = length
         # Devices refuse remote writes without the local right.
+        #: Its rights, with ``LOCAL_WRITE`` if another right implies that.
         self.access = access | Access.LOCAL_WRITE if access & WRITING else access
+        #: Whether windows may be bound to it.
         self.bindable = bindable
         self._owner = owner
         self._view = view
@@ -64,7 +69,9 @@ class MemoryRegion(Resource):
                 code = load().ffi.errno
                 call = f"{call} of {length} bytes on {domain.context.name}"
                 raise pinning_failed(call, code, _REMEDIES.get(code))
+        #: The key for local requests.
         self.lkey: int = self._pointer.lkey
+        #: The key for a peer's requests.
         self.rkey: int = self._pointer.rkey
 
     @property
@@ -96,10 +103,13 @@ class MemoryRegion(Resource):
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Part of a region: a scatter or gather element."""
+    """Part of a region: a scatter or gather element. See :meth:`MemoryRegion.span`."""
 
+    #: The region that it is part of.
     region: MemoryRegion
+    #: In bytes, from the region's start.
     offset: int
+    #: In bytes.
     length: int
 
     def __post_init__(self) -> None:
@@ -111,4 +121,5 @@ class Span:
 
     @property
     def address(self) -> int:
+        """What requests call its first byte."""
         return self.region.address + self.offset

@@ -20,6 +20,7 @@ class MemoryWindow(Resource):
     """
 
     def __init__(self, domain: ProtectionDomain) -> None:
+        #: The domain of the regions and queue pairs that it can be used with.
         self.domain = domain
         self._operations = domain.context._pointer.ops
         call = f"ibv_alloc_mw on {domain.context.name}"

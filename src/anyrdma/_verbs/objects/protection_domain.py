@@ -23,6 +23,7 @@ class ProtectionDomain(Resource):
 
     def __init__(self, context: Context) -> None:
         ffi, verbs, _ = load()
+        #: The device.
         self.context = context
         with self._creating():
             self._pointer = verbs.ibv_alloc_pd(context._pointer)
@@ -34,7 +35,10 @@ class ProtectionDomain(Resource):
     ) -> MemoryRegion:
         """Pin and register a contiguous buffer.
 
+        :param access: what may be done to it; a right to write remotely implies ``LOCAL_WRITE``
         :param bindable: whether windows may be bound to the region
+        :raises ValueError: if the buffer is read-only, and ``access`` allows writing
+        :raises RdmaError: if it cannot be pinned, as beyond the locked-memory limit
         """
         library = load()
         view = flat_view(buffer)
@@ -99,6 +103,8 @@ class ProtectionDomain(Resource):
 
         :param address: what requests call the first byte, by default ``offset``; the two must
             lie equally far into a page
+        :param owner: kept alive with the region
+        :raises UnsupportedError: if the device or rdma-core cannot register a dma-buf
         """
         call = "ibv_reg_dmabuf_mr"
         register = getattr(load().verbs, call, None)

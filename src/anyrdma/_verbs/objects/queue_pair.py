@@ -38,6 +38,12 @@ class QueuePair(QueueStates, Sender):
     With a ``cm_id`` the connection manager takes it through its states. Without one, call
     :meth:`to_init`, :meth:`to_rtr` and :meth:`to_rts`. Closing it discards unpolled completions.
 
+    A request's ``wr_id`` comes back in its completion. One that is not ``signalled`` has a
+    completion only if it fails, and keeps its slot and memory until a later one is polled.
+    ``fence`` makes it wait for earlier READs and atomics. Posting to a full queue raises
+    :exc:`~anyrdma.RdmaError`. Local memory is a :class:`MemoryRegion`, a :class:`Span`, or a
+    sequence of either.
+
     :param receive_cq: by default, ``send_cq``
     :param srq: where receives come from, instead of a queue of its own
     :param elements: the most spans in one request
@@ -61,14 +67,23 @@ class QueuePair(QueueStates, Sender):
         extended: bool = False,
     ) -> None:
         ffi = load().ffi
+        #: The domain of the memory that its requests may name.
         self.domain = domain
+        #: The device.
         self.context = domain.context
+        #: The service that it gives.
         self.type = QueuePairType(type)
+        #: Where all requests but receives complete.
         self.send_cq = send_cq
+        #: Where receives complete.
         self.receive_cq = receive_cq or send_cq
+        #: The shared queue that its receives come from, if any.
         self.srq = srq
+        #: How many requests, other than receives, can be outstanding.
         self.send_depth = unsigned("send_depth", send_depth, 31)
+        #: How many receives can be outstanding; 0 with an ``srq``.
         self.receive_depth = 0 if srq else unsigned("receive_depth", receive_depth, 31)
+        #: The most spans in one request.
         self.elements = unsigned("elements", elements, 31)
         self._cm_id = cm_id
         self._fast: FastPath | None = None
@@ -93,7 +108,9 @@ class QueuePair(QueueStates, Sender):
                 attributes.pd = domain._pointer
                 attributes.send_ops_flags = extended_api.send_operations(self.context, self.type)
             self._pointer = self._create(attributes)
+        #: What the peer and completions know it by.
         self.number: int = self._pointer.qp_num
+        #: The most plain bytes in one request, as the device granted.
         self.max_inline: int = attributes.cap.max_inline_data
         self._operations: int = attributes.send_ops_flags
         self._extended = load().verbs.ibv_qp_to_qp_ex(self._pointer) if extended else None
@@ -110,7 +127,10 @@ class QueuePair(QueueStates, Sender):
 
     @contextmanager
     def batch(self) -> Iterator[SendBatch]:
-        """Collect requests, and post them in one call unless the block raises."""
+        """Collect requests, and post them in one call unless the block raises.
+
+        If the device refuses one, those before it may have been posted.
+        """
         batch = SendBatch(self)
         try:
             yield batch
@@ -127,6 +147,10 @@ class QueuePair(QueueStates, Sender):
         self._receives.clear()
 
     def close(self) -> None:
+        """Stop all traffic, and discard what is posted or unpolled.
+
+        While a window is bound through it, it is flushed instead, and destroyed after the window.
+        """
         if self._fast is not None:
             self._fast.disable(self._refuse)
         self._save_shared_receives()

@@ -38,23 +38,34 @@ _MASKS = {
 
 
 class QueuePairType(enum.IntEnum):
-    """Reliable connected, unreliable connected, or unreliable datagram."""
+    """The service that a queue pair gives: ``enum ibv_qp_type``."""
 
+    #: Reliable connected, which can do every kind of request.
     RC = 2
+    #: Unreliable connected, which has no READs or atomics.
     UC = 3
+    #: Unreliable datagram, which has only SENDs, of one MTU at most.
     UD = 4
 
 
 class QueuePairState(enum.IntEnum):
     """``enum ibv_qp_state``."""
 
+    #: New, or reset. Nothing can be posted.
     RESET = 0
+    #: Receives can be posted, but nothing arrives.
     INIT = 1
+    #: Ready to receive.
     RTR = 2
+    #: Ready to send too.
     RTS = 3
+    #: The send queue is draining, or has drained.
     SQD = 4
+    #: A send has failed, on UC or UD. Receiving goes on.
     SQE = 5
+    #: Failed or stopped. Requests are flushed.
     ERR = 6
+    #: The device cannot tell.
     UNKNOWN = 7
 
 
@@ -62,21 +73,33 @@ class QueuePairState(enum.IntEnum):
 class QueuePairAttributes:
     """What :meth:`QueuePair.query` reports. What the type or state lacks is usually zero."""
 
+    #: The state, as the device has it.
     state: QueuePairState
+    #: The device's port, counted from 1.
     port: int
+    #: What the peer may do through this queue pair (RC and UC).
     access: Access
+    #: What a datagram must carry to be received (UD).
     qkey: int
-    #: In bytes.
+    #: The path's MTU, in bytes.
     mtu: int
+    #: The number of the peer's queue pair (RC and UC).
     peer_qp_number: int
+    #: The packet sequence number for sending.
     send_psn: int
+    #: The packet sequence number for receiving.
     receive_psn: int
-    #: READs and atomics in flight: this side's, and the peer's.
+    #: How many READs and atomics this side may have in flight.
     reads: int
+    #: How many the peer may have in flight.
     peer_reads: int
+    #: The wait for an acknowledgement is 4.096 µs times two to this power, or for ever with 0.
     timeout: int
+    #: How often an unacknowledged packet is sent again.
     retry: int
+    #: How often to resend when the peer has no receive; 7 is for ever.
     rnr_retry: int
+    #: The peer's delay when no receive is posted here, as a 5-bit code.
     rnr_timer: int
 
 
@@ -118,6 +141,7 @@ class QueueStates(Resource):
 
         :param access: what the peer may do through this queue pair (RC and UC)
         :param qkey: what a datagram must carry to be received (UD)
+        :raises UnsupportedError: on iWARP, where only a :class:`CmId` can connect a queue pair
         """
         self._expect("to_init", QueuePairState.RESET, QueuePairState.INIT)
         self.context.query_port(port, gids=False)  # For its error, if there is no such port.
@@ -148,11 +172,15 @@ class QueueStates(Resource):
     ) -> None:
         """Become ready to receive. UD takes no arguments.
 
+        :param peer: the other queue pair, as its side described it
         :param port: by default, the one given to :meth:`to_init`
         :param gid_index: the local GID; ``None`` routes by LID, which only InfiniBand can
         :param mtu: in bytes; by default the smaller of the port's and the peer's
         :param reads: how many READs and atomics the peer may have in flight (RC)
         :param rnr_timer: the peer's delay when no receive is posted, as a code; 12 is 0.64 ms
+        :param hop_limit: the packets' time to live, when routed by GID
+        :param service_level: InfiniBand's service level, from 0 to 15
+        :param traffic_class: the header's traffic class, which on RoCE v2 holds the DSCP
         """
         current = self._expect("to_rtr", QueuePairState.INIT)
         if (peer is None) != (self.type is QueuePairType.UD):
@@ -199,6 +227,7 @@ class QueueStates(Resource):
         :param psn: the first sequence number, as the peer was told
         :param reads: how many READs and atomics this side may have in flight
         :param timeout: the wait for an acknowledgement is 4.096 µs times two to this power
+        :param retry: how often to resend a packet that is not acknowledged, up to 7
         :param rnr_retry: how often to resend when the peer has no receive; 7 is for ever
         """
         self._expect("to_rts", QueuePairState.RTR)

@@ -51,9 +51,14 @@ class Resource:
 
     @property
     def closed(self) -> bool:
+        """Whether it has been closed. Its destruction may still be waiting."""
         return self._closed
 
     def close(self) -> None:
+        """Refuse further use, and destroy it once no other object or posted request needs it.
+
+        Closing again does nothing. Leaving a ``with`` block closes it too.
+        """
         with _lock:
             if self._closed:
                 return

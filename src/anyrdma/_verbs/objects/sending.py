@@ -43,12 +43,7 @@ class Request:
 
 
 class Sender:
-    """The posting methods that a queue pair and its batches share.
-
-    ``wr_id`` comes back in the completion. A request that is not ``signalled`` has one only if it
-    fails, and keeps its slot and memory until a later one is polled. ``fence`` waits for earlier
-    READs and atomics.
-    """
+    """The posting methods that a queue pair and its batches share."""
 
     @property
     def _queue_pair(self) -> QueuePair:
@@ -73,6 +68,8 @@ class Sender:
 
         :param to: where a datagram goes (UD)
         :param invalidate: the key of a window of the peer's, to revoke on arrival
+        :param immediate: 32 bits for the receiver's completion; iWARP has none
+        :param solicited: wake a receiver that waits only for solicited completions
         """
         queue_pair = self._queue_pair
         datagram = queue_pair.type is QueuePairType.UD
@@ -106,7 +103,11 @@ class Sender:
         fence: bool = False,
         solicited: bool = False,
     ) -> None:
-        """WRITE to the start of ``remote``. With an immediate it uses up a receive there."""
+        """WRITE to the start of ``remote``. With an immediate it uses up a receive there.
+
+        :raises ValueError: if ``remote`` is shorter than the data
+        :raises UnsupportedError: with an immediate on iWARP
+        """
         request = self._build(Opcode.RDMA_WRITE, data, wr_id, signalled, fence, solicited)
         raw = _aim(request, remote)
         raw.opcode = abi.IBV_WR_RDMA_WRITE
@@ -123,7 +124,10 @@ class Sender:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        """READ from the start of ``remote``."""
+        """READ from the start of ``remote``, as much as ``into`` holds (RC).
+
+        :raises ValueError: if ``remote`` is shorter than that
+        """
         request = self._build(Opcode.RDMA_READ, into, wr_id, signalled, fence)
         if request.raw.num_sge > 1 and self._queue_pair.context.is_iwarp:
             raise ValueError("post_read: iWARP reads into one element only")
@@ -140,7 +144,10 @@ class Sender:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        """Add to 8 remote bytes, and put their old value in ``into``."""
+        """Add to 8 remote bytes, and put their old value in ``into``.
+
+        ``remote`` must be aligned to 8. It needs RC, and a device with atomics.
+        """
         request = self._build(Opcode.FETCH_ADD, into, wr_id, signalled, fence)
         self._atomic(request, abi.IBV_WR_ATOMIC_FETCH_AND_ADD, remote, unsigned("add", add, 64), 0)
 
@@ -155,7 +162,10 @@ class Sender:
         signalled: bool = True,
         fence: bool = False,
     ) -> None:
-        """Replace 8 remote bytes if they are ``expected``, and put their old value in ``into``."""
+        """Replace 8 remote bytes if they are ``expected``, and put their old value in ``into``.
+
+        ``remote`` must be aligned to 8. It needs RC, and a device with atomics.
+        """
         request = self._build(Opcode.COMP_SWAP, into, wr_id, signalled, fence)
         operands = unsigned("expected", expected, 64), unsigned("desired", desired, 64)
         self._atomic(request, abi.IBV_WR_ATOMIC_CMP_AND_SWP, remote, *operands)
@@ -173,6 +183,10 @@ class Sender:
         """Open memory to this queue pair's peer through an unbound window, under a new key.
 
         A SEND that is posted after this may carry the result.
+
+        :param memory: in a region that was registered with ``bindable=True``
+        :param access: what the peer may do through the window
+        :returns: what the peer needs to reach the memory
         """
         queue_pair = self._queue_pair
         span = memory.span() if isinstance(memory, MemoryRegion) else memory
@@ -282,7 +296,10 @@ class Sender:
 
 
 class SendBatch(Sender):
-    """Requests that are posted together at the end of :meth:`QueuePair.batch`."""
+    """Requests that are posted together at the end of :meth:`QueuePair.batch`.
+
+    Its methods are the queue pair's, whose description explains their common arguments.
+    """
 
     def __init__(self, queue_pair: QueuePair) -> None:
         self._target = queue_pair
