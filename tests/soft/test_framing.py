@@ -83,7 +83,7 @@ def test_damage_never_raises_or_reaches_other_memory(damage):
     assert b.ended == (b.queue.failure() is not None)
 
 
-def test_one_byte_at_a_time():
+def test_a_write_may_arrive_one_byte_at_a_time():
     a, b = pair(step=1)
     source, target = a.memory(random.Random(0).randbytes(4201)), b.memory(4201)
     b.queue.post_receive(9, ())

@@ -22,7 +22,7 @@ def parse(key, tail):
     return frame
 
 
-def test_request():
+def test_the_mpa_request_offers_the_extensions():
     assert handshake.request(16, False, b"hi") == b"MPA ID Req Frame" + hexa(
         "14 02 0006 0010 0010 6869"
     )
@@ -39,7 +39,7 @@ def test_request():
         ("40 01 0000", "40 01 0001 21", False, True),
     ],
 )
-def test_accept(request_, reply, extended, crc):
+def test_the_mpa_reply_follows_what_was_asked(request_, reply, extended, crc):
     data, terms = handshake.accept(parse(REQUEST_KEY, request_), 8, False, b"!")
     assert data == b"MPA ID Rep Frame" + hexa(reply)
     assert (terms.extended, terms.may_send_first, terms.crc) == (extended, extended, crc)
@@ -51,7 +51,7 @@ def test_an_echoed_offer_is_no_agreement(flags, extended):
     assert (terms.extended, terms.reads_out) == (extended, 2)
 
 
-def test_reject():
+def test_a_rejection_carries_private_data():
     data = handshake.reject(parse(REQUEST_KEY, "14 02 0004 0004 0004"), b"no")
     assert data == REPLY_KEY + hexa("30 02 0006 0000 0000 6e6f")
     with pytest.raises(ConnectionRejectedError) as caught:
@@ -60,7 +60,7 @@ def test_reject():
 
 
 @pytest.mark.parametrize("tail", ["00 03 0000", "00 01 0201", "10 02 0003", "80 01 0000"])
-def test_bad_requests(tail):
+def test_an_unsupported_mpa_request_is_refused(tail):
     with pytest.raises(RdmaError, match="handshake"):
         handshake.check_supported(parse(REQUEST_KEY, tail))
 
@@ -99,21 +99,21 @@ def test_bad_requests(tail):
         ),
     ],
 )
-def test_requests(opcode, data, expected):
+def test_each_kind_of_request_is_framed_as_documented(opcode, data, expected):
     end = End()
     segments = end.memory(data).segments() if data else ()
     end.queue.post(1, (opcode, segments, len(data), ADDRESS, RKEY, 7, 9), False)
     assert end.outbox == hexa(expected)
 
 
-def test_an_inline_send_and_its_confirmation():
+def test_a_signalled_inline_send_is_followed_by_a_confirmation():
     end = End()
     end.queue.send_inline(1, b"a", b"bcd", True)
     send = "0016 4143 00000000 00000000 00000001 00000000 61626364 00000000"
     assert end.outbox == hexa(send + CONFIRM)
 
 
-def test_responses_and_the_last_acknowledgement():
+def test_responses_are_followed_by_a_last_acknowledgement():
     a, b = End(), End()
     target = b.memory(b"\5" * 8)
     a.queue.post(1, operation(op.READ, a.memory(2), target), True)
@@ -130,7 +130,7 @@ def test_responses_and_the_last_acknowledgement():
 @pytest.mark.parametrize(
     ("extended", "length", "progress"), [(False, "0016", ""), (True, "001e", "0000000000000001")]
 )
-def test_terminate(extended, length, progress):
+def test_a_terminate_gives_the_cause_and_any_progress(extended, length, progress):
     end = End(extended=extended)
     empty = "000e c140 00000000 0000000000000000 00000000"
     end.feed(hexa(empty + "000f c140 aabbccdd 1122334455667788 61 000000 00000000"))

@@ -21,7 +21,9 @@ from anyrdma._soft.provider import SoftProvider
 SHAPE = QueueShape(send_depth=64, receive_depth=64, elements=1, reads=4)
 
 
-class Bench:
+class Rig:
+    """A provider with a listener, driven by hand."""
+
     def __init__(self, stack):
         self.stack = stack
         self.provider = self.own(SoftProvider())
@@ -59,6 +61,12 @@ class Bench:
         self.wait(LinkChange.ESTABLISHED)
         return link, queue
 
+    def raw_peer(self):
+        """Accept a plain socket; return it, and our link and queue pair."""
+        client = self.client()
+        client.sendall(handshake.request(4, False, b""))
+        return client, *self.accept()
+
     def pair(self):
         link = self.own(self.provider.resolve(self.listener.local_address))
         queue = link.create_queue_pair(self.domain, SHAPE)
@@ -69,116 +77,110 @@ class Bench:
 
 
 @pytest.fixture
-def bench():
+def rig():
     before = os.listdir("/proc/self/fd")
     with ExitStack() as stack:
-        yield Bench(stack)
+        yield Rig(stack)
     assert len(os.listdir("/proc/self/fd")) <= len(before)
 
 
-def test_completions_outlive_a_plain_disconnection(bench):
-    link, sender, _, receiver = bench.pair()
-    receiver.post_receive(1, Memory(bench.domain, 8).segments())
+def test_completions_outlive_a_plain_disconnection(rig):
+    link, sender, _, receiver = rig.pair()
+    receiver.post_receive(1, Memory(rig.domain, 8).segments())
     receiver.post_receive(2, ())
     sender.send_inline(1, b"", b"bye", False)
     link.close()
-    assert bench.wait(LinkChange.ENDED).error is None
+    assert rig.wait(LinkChange.ENDED).error is None
     assert [completion[:3] for completion in receiver.poll()] == [(1, 0, 3), (2, 5, 0)]
     assert receiver.failure() is None
-    assert not bench.readable()
+    assert not rig.readable()
 
 
-def test_closing_with_unread_input_delivers_what_tcp_has(bench):
-    client = bench.client()
-    client.sendall(handshake.request(4, False, b""))
-    link, queue = bench.accept()
-    queue.post(1, operation(op.WRITE, Memory(bench.domain, 8 * 65520)), False)
+def test_closing_with_unread_input_delivers_what_tcp_has(rig):
+    client, link, queue = rig.raw_peer()
+    queue.post(1, operation(op.WRITE, Memory(rig.domain, 8 * 65520)), False)
     client.sendall(b"unread")
     link.close()
     client.sendall(b"late")
     received = 0
     while True:
-        bench.channel.fetch()
+        rig.channel.fetch()
         if not (data := client.recv(1 << 16)):
             break
         received += len(data)
     assert received == 24 + 8 * 65540 + 36
 
 
-def test_sending_to_a_peer_that_has_gone_raises_no_sigpipe(bench):
+def test_sending_to_a_peer_that_has_gone_raises_no_sigpipe(rig):
     """Python ignores the signal, but a program that has restored the default would die of it."""
-    client = bench.client()
-    client.sendall(handshake.request(4, False, b""))
-    _, queue = bench.accept()
+    client, _, queue = rig.raw_peer()
     client.recv(100)
     client.close()
-    assert bench.readable(10)
+    assert rig.readable(10)
     signals = []
     previous = signal.signal(signal.SIGPIPE, lambda number, frame: signals.append(number))
     try:
         # The first draws a reset, and the second meets it.
         for wr_id in range(2):
             queue.send_inline(wr_id, b"", b"anyone there?", False)
-        bench.wait(LinkChange.ENDED)
+        rig.wait(LinkChange.ENDED)
     finally:
         signal.signal(signal.SIGPIPE, previous)
     assert signals == []
 
 
-def test_a_completion_made_outside_fetch_wakes_the_channel(bench):
-    _, sender, _, receiver = bench.pair()
+def test_a_completion_made_outside_fetch_wakes_the_channel(rig):
+    _, sender, _, receiver = rig.pair()
     sender.send_inline(1, b"", b"", False)
-    bench.turn()
-    assert not bench.readable()
+    rig.turn()
+    assert not rig.readable()
     receiver.post_receive(1, ())
-    assert bench.readable()
-    assert bench.channel.fetch() == [receiver]
+    assert rig.readable()
+    assert rig.channel.fetch() == [receiver]
 
 
-def test_a_closed_link_is_never_reported(bench):
-    bench.provider.resolve(bench.listener.local_address).close()
-    assert not bench.channel.fetch()
+def test_a_closed_link_is_never_reported(rig):
+    rig.provider.resolve(rig.listener.local_address).close()
+    assert not rig.channel.fetch()
 
 
 @pytest.mark.parametrize("greeting", [b"GET /", handshake.request(4, False, b"") + b"too soon"])
-def test_garbage_costs_only_its_own_link(bench, greeting):
-    client = bench.client()
-    arrived = bench.wait(LinkChange.ARRIVED)
+def test_garbage_costs_only_its_own_link(rig, greeting):
+    client = rig.client()
+    arrived = rig.wait(LinkChange.ARRIVED)
     client.sendall(greeting)
-    ended = bench.wait(LinkChange.ENDED)
+    ended = rig.wait(LinkChange.ENDED)
     assert (ended.link, ended.error.errno) == (arrived.link, errno.EPROTO)
-    bench.events.clear()
-    bench.pair()
+    rig.events.clear()
+    rig.pair()
 
 
-def test_half_a_message_is_no_plain_disconnection(bench):
-    client = bench.client()
-    client.sendall(handshake.request(4, False, b""))
-    _, queue = bench.accept()
+def test_half_a_message_is_no_plain_disconnection(rig):
+    client, _, queue = rig.raw_peer()
     client.sendall(b"\0\x20")
     client.shutdown(socket.SHUT_WR)
-    assert "mid-message" in str(bench.wait(LinkChange.ENDED).error)
+    assert "mid-message" in str(rig.wait(LinkChange.ENDED).error)
     assert queue.failure()
 
 
 @pytest.mark.parametrize("spare_is_usable", [True, False])
-def test_running_out_of_descriptors_does_not_spin(bench, spare_is_usable):
-    bench.client()
+def test_running_out_of_descriptors_does_not_spin(rig, spare_is_usable):
+    rig.client()
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    lowest_free = os.dup(bench.channel.fileno())
+    lowest_free = os.dup(rig.channel.fileno())
     os.close(lowest_free)
     resource.setrlimit(resource.RLIMIT_NOFILE, (lowest_free if spare_is_usable else 3, limits[1]))
     try:
-        bench.turn()
-        bench.channel.fetch()
-        assert not bench.readable()
-        assert not bench.events
+        rig.turn()
+        rig.channel.fetch()
+        assert not rig.readable()
+        assert not rig.events
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    bench.pair()
+    rig.pair()
 
 
-def test_a_port_that_is_taken(bench):
+def test_listening_on_a_taken_port_fails(rig):
     with pytest.raises(RdmaError) as caught:
-        bench.provider.listen(bench.listener.local_address, 8)
+        rig.provider.listen(rig.listener.local_address, 8)
     assert caught.value.errno == errno.EADDRINUSE

@@ -43,7 +43,7 @@ def streams(request, monkeypatch):
     return open_streams
 
 
-async def test_a_stream(streams):
+async def test_a_stream_carries_data_both_ways(streams):
     async def send(stream):
         await stream.send(DATA)
         await stream.send_eof()
@@ -55,7 +55,7 @@ async def test_a_stream(streams):
             assert b"".join([chunk async for chunk in stream]) == DATA
 
 
-async def test_writes_and_reads_both_ways(streams):
+async def test_either_end_can_write_and_read(streams):
     async with streams() as ends:
         connections = [stream.extra(RdmaAttribute.connection) for stream in ends]
         for here, there in (connections, connections[::-1]):

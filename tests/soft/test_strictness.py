@@ -44,7 +44,7 @@ def test_exactly_the_bad_request_fails(opcode, fault):
 
 
 @pytest.mark.parametrize("early", [False, True])
-def test_a_send_that_is_too_long(early):
+def test_a_send_that_is_too_long_fails_at_both_ends(early):
     a, b = pair()
     for wr_id, data in enumerate([b"fits", b"too long", b"next"]):
         a.queue.send_inline(wr_id, b"", data, True)
@@ -165,7 +165,7 @@ def test_a_standard_peer_gets_no_extensions():
     assert (a.statuses(), target.data) == ([(1, Status.REM_INV_REQ_ERR)], bytes(8))
 
 
-def test_a_region_beyond_4_gib():
+def test_a_write_reaches_beyond_4_gib():
     a, b = pair()
     far = (4 << 30) + 1
     with mmap.mmap(-1, far + 2, mmap.MAP_PRIVATE | 0x4000) as huge:  # MAP_NORESERVE

@@ -6,18 +6,10 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from .._model.descriptors import shortage_remedy
-from .._model.errors import RdmaError
 from .._model.forking import blank, tell_of_forks
 from .._model.provider import LinkEvent, QueuePair
 
 _SOCKETS_PER_FETCH: Final = 64
-
-
-def system_error(call: str, error: OSError) -> RdmaError:
-    message = f"{call}: {error.strerror or error}"
-    remedy = shortage_remedy(error.errno)
-    return RdmaError(error.errno, f"{message}; {remedy}" if remedy else message)
 
 
 class SoftChannel:

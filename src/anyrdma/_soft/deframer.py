@@ -49,7 +49,7 @@ class Deframer:
         self.heard = False
 
         #: The start of an FPDU that is being collected.
-        self._start = b""
+        self._collected = b""
         #: The payload still to come of an FPDU that is being placed, and then its trailer.
         self.missing = 0
         self._trailer = 0
@@ -65,7 +65,7 @@ class Deframer:
 
     @property
     def between_frames(self) -> bool:
-        return not (self._start or self.missing or self._trailer)
+        return not (self._collected or self.missing or self._trailer)
 
     @property
     def lookahead(self) -> int:
@@ -109,12 +109,13 @@ class Deframer:
             skipped = min(self._trailer, len(data) - at)
             self._trailer -= skipped
             at += skipped
-        elif self._start:
-            data = memoryview(self._start + data)
-            self._start = b""
+        elif self._collected:
+            data = memoryview(self._collected + data)
+            self._collected = b""
         size = len(data)
 
-        # No FPDU is shorter than 20 bytes, which hold either header.
+        # This runs for every FPDU, so sizes are literals and advance()'s dispatch is repeated.
+        # The headers are of 16 and 20 bytes, and no FPDU is shorter than 20.
         while size - at >= 20:
             self.heard = True
             immediate = None
@@ -127,6 +128,7 @@ class Deframer:
                 body = at + 20
                 if kind == SEND_IMMEDIATE:
                     immediate = word
+            # The length leaves out its own 2 bytes, padding to a multiple of 4, and the CRC's 4.
             end = at + 2 + length
             following = at + ((length + 9) & ~3)
             has_payload = kind in self._payloads
@@ -147,8 +149,6 @@ class Deframer:
                 self._trailer = following - max(end, size)
                 if piece := data[body:end]:
                     self.advance(len(piece), piece)
-                elif not self.missing:
-                    self.advance(0)
                 return
             if self._crc:
                 covered = following - 4
@@ -166,7 +166,7 @@ class Deframer:
             else:
                 self._on_control(kind, key, piece)
         if at < size:
-            self._start = bytes(data[at:])
+            self._collected = bytes(data[at:])
 
     def _check_control(self, kind: int, control: int, queue: int, offset: int, size: int) -> None:
         if kind == wire.TERMINATE:

@@ -17,10 +17,10 @@ from typing import Final
 from .._model.addresses import Address
 from .._model.endpoint import MTUS, Endpoint
 from . import handshake
-from .channel import system_error
 from .device import SoftDevice
 from .handshake import FrameReader
-from .link import SoftLink, address_of, socket_address
+from .link import SoftLink
+from .sockets import address_of, socket_address, system_error
 
 _PROOF: Final = struct.Struct(">4I")
 #: Connections that have yet to prove themselves. One more pushes the oldest out.
@@ -119,7 +119,7 @@ class SoftDirectLink(SoftLink):
             del self._candidates[sock]
             self._shut_door()
             self._adopt(sock)
-            self._request = frame
+            self._peer_request = frame
             self.accept(b"")
         elif frame is not None or not data:
             self._dismiss(sock)

@@ -31,8 +31,7 @@ class Lingerer:
         query = _SIOCOUTQNSD if same_host else termios.TIOCOUTQ
         try:
             self._send(sock)
-            queued = int.from_bytes(fcntl.ioctl(sock, query, bytes(4)), sys.byteorder)
-            if not (queued or self._unsent[sock]):
+            if not (_queued(sock, query) or self._unsent[sock]):
                 self._close(sock)
                 return
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _PATIENCE_MS)
@@ -78,11 +77,15 @@ class Lingerer:
             self._close(sock)
 
 
+def _queued(sock: socket.socket, query: int) -> int:
+    """Return the bytes in one of the kernel's queues for the socket."""
+    return int.from_bytes(fcntl.ioctl(sock, query, bytes(4)), sys.byteorder)
+
+
 def _discard_input(sock: socket.socket) -> bool:
     """Drop what has arrived; say whether more may come."""
     try:
-        queued = int.from_bytes(fcntl.ioctl(sock, termios.FIONREAD, bytes(4)), sys.byteorder)
-        return bool(sock.recv(queued + 1))
+        return bool(sock.recv(_queued(sock, termios.FIONREAD) + 1))
     except BlockingIOError:
         return True
     except OSError:

@@ -10,28 +10,16 @@ from .._model.addresses import Address
 from .._model.errors import RdmaError
 from .._model.provider import LinkChange, LinkEvent, Listener, ProtectionDomain, QueueShape
 from . import handshake, keepalive
-from .channel import system_error
 from .device import LIMITS, SoftDevice
 from .handshake import Frame, FrameReader, Terms
 from .memory import SoftDomain
 from .queue_pair import SoftQueuePair
-
-
-def socket_address(address: Address) -> Any:
-    """Return what ``bind`` and ``connect`` take, which includes the scope of an IPv6 host."""
-    flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
-    found = socket.getaddrinfo(address.host.encode(), address.port, address.family, flags=flags)
-    return found[0][4]
-
-
-def address_of(name: Any) -> Address:
-    host, port, *rest = name
-    if rest and rest[1] and "%" not in host:
-        host = f"{host}%{socket.if_indextoname(rest[1])}"
-    return Address(host, port)
+from .sockets import address_of, socket_address, system_error
 
 
 class SoftLink:
+    """Owns the socket, which it lends to its queue pair once the handshake is done."""
+
     connect_blocks: Final = False
 
     def __init__(self, device: SoftDevice, remote_address: Address) -> None:
@@ -41,11 +29,13 @@ class SoftLink:
         self._channel = device.channel
         self._socket: socket.socket | None = None
         self._queue_pair: SoftQueuePair | None = None
+        #: Where the link arrived, if this is the passive end.
         self._listener: Listener | None = None
         self._reader = FrameReader(handshake.REPLY_KEY)
-        self._greeting = b""
-        #: The peer's request, until it is answered.
-        self._request: Frame | None = None
+        #: The active end's request, to send once TCP has connected.
+        self._own_request = b""
+        #: Kept until it is answered.
+        self._peer_request: Frame | None = None
         self._ended = False
         self._kept_alive = False
 
@@ -91,7 +81,7 @@ class SoftLink:
         reads = self._prepared("connect").shape.reads
         if self._socket or self._ended:
             raise RdmaError(errno.EINVAL, "connect: the link has been used; resolve a new one")
-        self._greeting = handshake.request(reads, self.device.crc, private_data)
+        self._own_request = handshake.request(reads, self.device.crc, private_data)
         try:
             sock = socket.socket(self.remote_address.family, socket.SOCK_STREAM)
             self._adopt(sock)
@@ -125,7 +115,7 @@ class SoftLink:
             if code := self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
                 raise OSError(code, os.strerror(code))
             # A handshake frame always fits in the empty buffer of a new socket.
-            self._socket.sendall(self._greeting, socket.MSG_NOSIGNAL)
+            self._socket.sendall(self._own_request, socket.MSG_NOSIGNAL)
             self._channel.watch(self._socket, EPOLLIN, self._on_handshake)
         except OSError as error:
             self._fail(self._explain(error))
@@ -138,7 +128,7 @@ class SoftLink:
                 data = self._socket.recv(self._reader.wanted or 1)
                 if not data:
                     raise OSError(errno.ECONNRESET, "the peer hung up during the handshake")
-                if self._request:
+                if self._peer_request:
                     raise OSError(errno.EPROTO, "the peer sent data before it was accepted")
                 frame = self._reader.feed(data)
             if self._listener:
@@ -158,12 +148,12 @@ class SoftLink:
         except RdmaError as error:
             self.on_end(error, handshake.reject(frame, b""))
             return
-        self._request = frame
+        self._peer_request = frame
         event = LinkEvent(LinkChange.REQUESTED, self, self._listener, frame.private_data)
         self._channel.report(event)
 
     def _take_request(self, call: str) -> Frame:
-        request, self._request = self._request, None
+        request, self._peer_request = self._peer_request, None
         if request is None:
             raise RdmaError(errno.EINVAL, f"{call}: the link has no request to answer")
         return request
@@ -243,7 +233,7 @@ class SoftLink:
             self.device.lingerer.dismiss(sock, unsent, same_host)
 
     def close(self) -> None:
-        if self._request:
+        if self._peer_request:
             self.reject(b"")
         self._ended = True
         if self._queue_pair:

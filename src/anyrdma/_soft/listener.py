@@ -12,9 +12,9 @@ from typing import Final
 from .._model.addresses import Address
 from .._model.peer_log import PeerLog
 from .._model.provider import LinkChange, LinkEvent
-from .channel import system_error
 from .device import SoftDevice
-from .link import SoftLink, address_of, socket_address
+from .link import SoftLink
+from .sockets import address_of, socket_address, system_error
 
 _ACCEPTS_PER_TURN: Final = 16
 _EXHAUSTED: Final = frozenset({errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM})

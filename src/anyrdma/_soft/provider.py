@@ -6,11 +6,11 @@ from typing import Final
 from .._model.addresses import Address
 from .._model.errors import UnsupportedError
 from .._model.provider import Device, LinkChange, LinkEvent
-from .channel import system_error
 from .device import SoftDevice
 from .direct import SoftDirectLink
 from .link import SoftLink
 from .listener import SoftListener
+from .sockets import system_error
 
 
 class SoftProvider:

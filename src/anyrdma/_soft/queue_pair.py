@@ -79,23 +79,23 @@ class SoftQueuePair:
         self._ended = False
         self._failure: OSError | None = None
         self._send_error: OSError | None = None
-        #: Waiting for the peer's first FPDU.
-        self._listening = False
+        #: Requests are taken but not sent, until the peer has connected and may be spoken to.
+        self._awaiting_peer = False
         #: Waiting for the socket to be writable.
         self._stalled = False
-        #: Whether an inline SEND may skip the queues: the terms and the socket's state allow it.
-        self._direct = False
+        #: Whether the terms and the socket's state let an inline SEND go straight out.
+        self._may_skip_queues = False
 
     def hold_until_started(self) -> None:
         """Take requests already, for a link whose TCP connection is still to come."""
-        self._listening = True
+        self._awaiting_peer = True
 
     def start(self, sock: Socket, terms: Terms) -> None:
         self._socket = sock
         self.started = True
         self._extended = terms.extended
-        self._listening = not terms.may_send_first
-        self._direct = terms.extended and not terms.crc
+        self._awaiting_peer = not terms.may_send_first
+        self._may_skip_queues = terms.extended and not terms.crc
         self._outbox.crc = terms.crc
         if not terms.extended:
             self.capabilities = Capability(0)
@@ -143,7 +143,7 @@ class SoftQueuePair:
             raise RdmaError(errno.EINVAL, f"send_inline: {length} bytes exceed max_inline")
         requester = self._requester
         if (
-            not self._direct
+            not self._may_skip_queues
             or self._stalled
             or requester.waiting
             or requester.credit < length + MESSAGE_COST
@@ -154,6 +154,7 @@ class SoftQueuePair:
             self._submit(((wr_id, operation, signalled, header + payload),))
             return
 
+        # Requester.emit and Outbox.add for a single FPDU, inlined: streams send this way.
         self._send_room -= 1
         requester.credit -= length + MESSAGE_COST
         requester.send_number += 1
@@ -172,6 +173,7 @@ class SoftQueuePair:
         if signalled:
             requester.confirm()
         if not self._send():
+            # The payload is the caller's again when this returns.
             outbox.parts[:] = [b"".join(outbox.parts)]
             self._set_stalled(self._send_error is None)
 
@@ -184,7 +186,7 @@ class SoftQueuePair:
             )
 
     def _submit(self, chain: Sequence[Work]) -> None:
-        if not (self.started or self._ended or self._listening):
+        if not (self.started or self._ended or self._awaiting_peer):
             raise RdmaError(errno.EINVAL, "post: the link is not established; connect it first")
         if len(chain) > self._send_room:
             raise RdmaError(errno.ENOMEM, "post: the send queue is full; poll it first")
@@ -278,8 +280,8 @@ class SoftQueuePair:
         except OSError as error:
             self._on_loss(error)
             return
-        if self._listening and deframer.heard:
-            self._listening = False
+        if self._awaiting_peer and deframer.heard:
+            self._awaiting_peer = False
         if not self._stalled and (
             responder.responses
             or self._requester.waiting
@@ -305,7 +307,7 @@ class SoftQueuePair:
 
     def transmit(self) -> None:
         """Send what the socket will take, up to a limit."""
-        if self._listening or self._ended or self._send_error:
+        if self._awaiting_peer or self._ended or self._send_error:
             return
         outbox, responder = self._outbox, self._responder
         for turn in range(_BATCHES_PER_TURN + 1):
@@ -356,7 +358,7 @@ class SoftQueuePair:
         except OSError as error:
             # What the peer sent before it left can still be read, and reading ends the link.
             self._send_error = error
-            self._direct = False
+            self._may_skip_queues = False
             outbox.take()
             return False
         return not outbox.size
@@ -391,7 +393,7 @@ class SoftQueuePair:
         if self._ended:
             return
         self._ended = True
-        self._direct = False
+        self._may_skip_queues = False
         self._failure = error
         self._domain.borrowers.discard(self._outbox)
         self._requester.flush(status)

@@ -60,10 +60,13 @@ class Requester:
         #: Responses that are due: serial, identifier, segments, length, whether atomic.
         self._due: deque[tuple[int, int, tuple[Segment, ...], int, bool]] = deque()
         self._response_offset = 0
+        #: How many of those count against the READ depth, and how many are confirmations.
         self._reads = 0
         self._confirmations = 0
+        #: The serial of the latest response, and the latest known to have taken effect.
         self._answered = 0
         self._settled = 0
+        #: Slots of finished requests, which the next completion will free.
         self._silent_slots = 0
 
     def start(self, terms: Terms) -> None:
@@ -95,6 +98,7 @@ class Requester:
         while waiting and not outbox.full:
             wr_id, operation, signalled, data = waiting[0]
             opcode = operation[0]
+            # In opcode order come the two WRITEs, the two SENDs, and then all that fetch.
             fetches = opcode >= provider.READ
             confirm = signalled and self._extended and not fetches
             if confirm and not self.offset and not self.can_confirm:

@@ -81,6 +81,7 @@ class Responder:
         #: wr_id, segments, their total length.
         self.receives: deque[tuple[int, tuple[Segment, ...], int]] = deque()
         self.early: deque[_Early] = deque()
+        #: What the early messages cost.
         self._held = 0
         #: Credit to return.
         self.owed = 0
@@ -222,6 +223,7 @@ class Responder:
         self._completions.receive_slots += 1
 
     def _admit(self, number: int, counts: bool) -> None:
+        """Number a READ or an atomic. All but a confirmation count against the READ depth."""
         if number != self._request_number:
             raise Violation(Cause.WRONG_SEQUENCE_NUMBER)
         if counts:

@@ -1,0 +1,29 @@
+"""Between the socket module's addresses and errors, and ours."""
+
+import socket
+from typing import Any
+
+from .._model.addresses import Address
+from .._model.descriptors import shortage_remedy
+from .._model.errors import RdmaError
+
+
+def socket_address(address: Address) -> Any:
+    """Return what ``bind`` and ``connect`` take, which includes the scope of an IPv6 host."""
+    flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
+    found = socket.getaddrinfo(address.host.encode(), address.port, address.family, flags=flags)
+    return found[0][4]
+
+
+def address_of(name: Any) -> Address:
+    """The reverse: take what ``accept`` and ``getsockname`` return."""
+    host, port, *rest = name
+    if rest and rest[1] and "%" not in host:
+        host = f"{host}%{socket.if_indextoname(rest[1])}"
+    return Address(host, port)
+
+
+def system_error(call: str, error: OSError) -> RdmaError:
+    message = f"{call}: {error.strerror or error}"
+    remedy = shortage_remedy(error.errno)
+    return RdmaError(error.errno, f"{message}; {remedy}" if remedy else message)
