@@ -1,21 +1,14 @@
 """examples/echo.py, run as a user would run it."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
-COMMAND = [sys.executable, str(Path(__file__).parents[2] / "examples" / "echo.py")]
-# The example should pick its provider from the address alone.
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "ANYRDMA_PROVIDER"}
+from example_helpers import run_example, start_example
 
 
 def assert_reports(provider, *arguments):
-    output = subprocess.check_output([*COMMAND, *arguments], env=ENVIRONMENT, text=True)
-    assert re.fullmatch(
-        rf"reply: Hello over RDMA\nprovider: {provider}\nround trip: \d+ us .*\n", output
-    )
+    *lines, timing = run_example("echo", *arguments)
+    assert lines == ["reply: Hello over RDMA", f"provider: {provider}"]
+    assert re.fullmatch(r"round trip: \d+ us .*", timing)
 
 
 def test_runs_both_ends_without_arguments():
@@ -23,8 +16,7 @@ def test_runs_both_ends_without_arguments():
 
 
 def test_runs_as_a_server_and_a_client(target):
-    command = [*COMMAND, "server", target.host, "0"]
-    with subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, text=True) as server:
+    with start_example("echo", "server", target.host, "0") as server:
         try:
             port = server.stdout.readline().split()[-1]
             assert_reports(target.provider, "client", target.host, port)

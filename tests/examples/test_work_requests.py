@@ -1,19 +1,13 @@
 """``examples/work_requests.py`` runs and reports what it moved."""
 
-import runpy
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "work_requests.py"
+from example_helpers import load_example, run_example
 
 
 @pytest.mark.anyio
 async def test_every_request_moves_its_data(target, capsys, monkeypatch):
     monkeypatch.setenv("ANYRDMA_PROVIDER", target.provider)
-    await runpy.run_path(str(EXAMPLE))["main"](target.host)
+    await load_example("work_requests").main(target.host)
     output = capsys.readouterr().out
     first, second = (None, None) if target.is_iwarp else (7, 42)
     assert set(output.splitlines()) >= {
@@ -27,8 +21,5 @@ async def test_every_request_moves_its_data(target, capsys, monkeypatch):
 
 
 @pytest.mark.host
-def test_it_runs_with_no_arguments(monkeypatch):
-    monkeypatch.delenv("ANYRDMA_PROVIDER", raising=False)
-    result = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    assert "server: goodbye, immediate 42" in result.stdout
+def test_it_runs_with_no_arguments():
+    assert "server: goodbye, immediate 42" in run_example("work_requests")

@@ -1,28 +1,22 @@
 """The examples that connect out of band, against themselves and against ``ibv_rc_pingpong``."""
 
-import runpy
 import socket
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import anyio
 import pytest
+from example_helpers import load_example
 
 from anyrdma import Endpoint, RemoteMemoryRegion
 
 pytestmark = pytest.mark.anyio
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 PATTERN = bytes(range(256)) * 16
 ROUNDS = 20
 ENDPOINT = Endpoint(qp_number=0x11, psn=0xABCDEF, lid=0x102, gid=bytes(range(16)))
-
-
-def load(name):
-    return SimpleNamespace(**runpy.run_path(str(EXAMPLES / f"{name}.py")))
 
 
 @pytest.fixture
@@ -33,8 +27,8 @@ def host(target, monkeypatch):
     return target.host
 
 
-async def test_send_then_read_then_write(host, capsys):
-    example = load("out_of_band")
+async def test_out_of_band_sends_then_reads_then_writes(host, capsys):
+    example = load_example("out_of_band")
     async with anyio.create_task_group() as tasks:
         await example.client(host, await tasks.start(example.server, host, 0))
     assert capsys.readouterr().out.splitlines() == [
@@ -45,7 +39,7 @@ async def test_send_then_read_then_write(host, capsys):
 
 
 async def test_hello_world_serves_clients_side_by_side(host, capsys):
-    example = load("hello_world")
+    example = load_example("hello_world")
     greet, greeted, finished = example.greet, [], anyio.Event()
 
     async def counting_greet(connection):
@@ -77,8 +71,8 @@ async def test_hello_world_serves_clients_side_by_side(host, capsys):
     assert Counter(output.splitlines()) == Counter(expected * 2)
 
 
-async def test_pingpong_with_itself(host, capsys):
-    example = load("rc_pingpong")
+async def test_pingpong_plays_against_itself(host, capsys):
+    example = load_example("rc_pingpong")
     async with anyio.create_task_group() as tasks:
         port = await tasks.start(example.server, host, 0, 4096, ROUNDS)
         assert await example.client(host, port, 4096, ROUNDS) == PATTERN
@@ -87,8 +81,8 @@ async def test_pingpong_with_itself(host, capsys):
 
 def test_the_records_are_those_of_the_other_programs():
     gid = "000102030405060708090a0b0c0d0e0f"
-    assert load("rc_pingpong").encode(ENDPOINT) == f"0102:000011:abcdef:{gid}\0".encode()
-    record = load("out_of_band").encode(ENDPOINT, RemoteMemoryRegion(0x1000, 100, 0x2233))
+    assert load_example("rc_pingpong").encode(ENDPOINT) == f"0102:000011:abcdef:{gid}\0".encode()
+    record = load_example("out_of_band").encode(ENDPOINT, RemoteMemoryRegion(0x1000, 100, 0x2233))
     assert record == bytes.fromhex(f"0010000000000000 33220000 11000000 0201 {gid}")
 
 
@@ -131,7 +125,7 @@ async def test_pingpong_as_the_client_of_the_real_program(monkeypatch):
             assert process.poll() is None, process.stdout.read()
             await anyio.sleep(0.02)
         # It sends from the buffer that it receives into, so our own bytes come back.
-        assert await load("rc_pingpong").client("192.0.2.2", port, 4096, ROUNDS) == PATTERN
+        assert await load_example("rc_pingpong").client("192.0.2.2", port, 4096, ROUNDS) == PATTERN
         output = await report_of(process)
     assert "GID ::ffff:192.0.2.1" in output
     assert "invalid data" not in output
@@ -140,7 +134,7 @@ async def test_pingpong_as_the_client_of_the_real_program(monkeypatch):
 @pytest.mark.lab
 async def test_pingpong_as_the_server_of_the_real_program(monkeypatch):
     monkeypatch.setenv("ANYRDMA_PROVIDER", "verbs")
-    server, received = load("rc_pingpong").server, []
+    server, received = load_example("rc_pingpong").server, []
 
     async def serve(task_status):
         received.append(await server("192.0.2.2", 0, 4096, ROUNDS, task_status=task_status))
