@@ -65,6 +65,7 @@ class End:
 
 @pytest.fixture
 def own():
+    """Return a function that has an object closed when the test ends."""
     before = resource._live.copy()
     with ExitStack() as stack:
         yield stack.enter_context

@@ -17,7 +17,7 @@ def expect(channel, kind):
     return event
 
 
-def test_cm_ids(target, own, ends):
+def test_cm_ids_connect_carry_a_message_and_disconnect(target, own, ends):
     def equip(cm_id):
         domain = own(ll.ProtectionDomain(cm_id.context))
         cq = own(ll.CompletionQueue(cm_id.context, 8))

@@ -62,7 +62,7 @@ def kernel_objects():
     return {kind: counts[0][kind] for kind in ("pd", "cq", "qp", "mr", "srq")}
 
 
-def test_closing_in_any_order_and_twice(ends):
+def test_closing_in_any_order_and_twice_leaves_nothing_in_the_kernel(ends):
     a, b = ends
     before = kernel_objects()
     for seed in range(12):
@@ -98,7 +98,7 @@ def test_closing_in_any_order_and_twice(ends):
 
 
 @pytest.mark.anyio
-async def test_awaiting_completions(ends):
+async def test_a_waiter_gets_each_completion_and_then_hears_of_the_close(ends):
     a, b = ends
     seen = []
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.lab
 
 
 @pytest.mark.parametrize("kind", [ll.QueuePairType.RC, ll.QueuePairType.UC], ids=["RC", "UC"])
-def test_send_and_write(either_api, kind):
+def test_sends_and_writes_deliver_their_data_and_immediates(either_api, kind):
     a, b = either_api
     ours, theirs = a.connect(b, type=kind)
     a.memory[:11] = b"hello world"
@@ -40,7 +40,7 @@ def test_send_and_write(either_api, kind):
     assert b.next().check().byte_length == 0
 
 
-def test_a_batch_of_a_write_atomics_and_a_read(either_api):
+def test_a_batch_is_posted_at_its_end_and_runs_in_order(either_api):
     a, b = either_api
     ours, _ = a.connect(b)
     counter = b.region.remote.sub_region(0, 8)
@@ -58,7 +58,7 @@ def test_a_batch_of_a_write_atomics_and_a_read(either_api):
         batch.post_send()
 
 
-def test_datagrams(either_api):
+def test_a_datagram_arrives_after_its_routing_header(either_api):
     a, b = either_api
     ours, theirs = a.datagram_queue_pair(), b.datagram_queue_pair()
     theirs.post_receive(b.region)
@@ -69,7 +69,7 @@ def test_datagrams(either_api):
     assert b.memory[40:48] == b"datagram"
 
 
-def test_datagrams_with_ibv_ud_pingpong(ends):
+def test_datagrams_are_exchanged_with_ibv_ud_pingpong(ends):
     _, end = ends
     qp = end.datagram_queue_pair()
     qp.post_receive(end.region.span(0, 552))
@@ -97,7 +97,7 @@ def test_datagrams_with_ibv_ud_pingpong(ends):
     assert peer.returncode == 0
 
 
-def test_one_shared_queue_under_several_queue_pairs(ends, own):
+def test_a_shared_queue_feeds_several_queue_pairs_and_reports_its_limit(ends, own):
     a, b = ends
     events = own(ll.AsyncEventChannel(b.context))
     srq = own(ll.SharedReceiveQueue(b.domain, 8))
@@ -152,7 +152,7 @@ def test_a_window_is_bound_and_then_revoked(either_api, own, by):
     memory.clear()
 
 
-def test_memory_registered_by_address(ends, own):
+def test_memory_registered_by_address_can_be_written(ends, own):
     a, b = ends
     ours, _ = a.connect(b)
     block = ctypes.create_string_buffer(16)
@@ -163,7 +163,7 @@ def test_memory_registered_by_address(ends, own):
     assert block.value == b"raw"
 
 
-def test_separate_completion_queues_and_a_channel(ends, own):
+def test_receives_complete_on_their_own_queue_and_wake_its_channel(ends, own):
     a, b = ends
     channel = own(ll.CompletionChannel(b.context))
     receives = own(ll.CompletionQueue(channel, 8))

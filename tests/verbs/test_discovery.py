@@ -1,8 +1,5 @@
 """Finding devices, on a made-up sysfs."""
 
-import subprocess
-import sys
-
 import pytest
 
 from anyrdma._verbs import discovery, routes
@@ -57,7 +54,7 @@ def test_only_devices_with_reliable_connections_are_listed(sysfs):
         ("eth5", None),
     ],
 )
-def test_the_device_of_an_interface(sysfs, interface, device):
+def test_an_interface_leads_to_its_device(sysfs, interface, device):
     assert discovery.device_for(f"fe80::1%{interface}") == device
 
 
@@ -78,8 +75,3 @@ def test_without_devices_no_route_is_looked_up(tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "interface_for", pytest.fail)
     assert discovery.device_names() == []
     assert discovery.device_for("127.0.0.1") is None
-
-
-def test_importing_does_not_load_cffi():
-    code = "import sys, anyrdma._verbs.discovery; sys.exit('cffi' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

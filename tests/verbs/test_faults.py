@@ -59,7 +59,7 @@ def test_a_port_going_down_is_heard_by_every_fabric_and_thread():
         child.wait()
 
 
-def test_a_removed_device():
+def test_removing_a_device_fails_its_waiters_and_nothing_spins():
     with on_spare_device("removal") as child:
         assert child.stdout.readline() == b"ready\n"
         run(f"rdma link delete {SPARE[0]}")

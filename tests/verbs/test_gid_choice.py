@@ -52,7 +52,7 @@ def choose(*ports, wanted=(), **settings):
         (["fe80::1", "192.0.2.1"], ["fe80::1"], 1),
     ],
 )
-def test_the_default_gid(hosts, wanted, index):
+def test_a_wanted_address_is_preferred_and_then_a_routable_roce_v2_gid(hosts, wanted, index):
     assert choose(port(*hosts), wanted=wanted) == (1, index)
 
 

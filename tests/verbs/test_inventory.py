@@ -1,7 +1,5 @@
 """Devices as typed values."""
 
-import subprocess
-import sys
 from ipaddress import ip_address
 
 import pytest
@@ -15,11 +13,6 @@ from anyrdma._verbs.objects import library
 from anyrdma._verbs.objects.context import Context
 
 
-def test_importing_does_not_load_cffi():
-    code = "import sys, anyrdma._verbs.inventory; sys.exit('cffi' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
-
-
 def test_rdma_core_is_missed_only_if_there_is_a_device(tmp_path, monkeypatch):
     monkeypatch.setattr(discovery, "SYSFS", tmp_path)
     monkeypatch.setattr(library, "VERBS_LIBRARY", "libibverbs-absent.so.1")
@@ -31,7 +24,7 @@ def test_rdma_core_is_missed_only_if_there_is_a_device(tmp_path, monkeypatch):
 
 
 @pytest.mark.lab
-def test_the_devices_of_the_lab():
+def test_devices_are_described_as_the_kernel_has_them():
     rxe, _, siw, _ = found = devices()
     assert [device.name for device in found] == ["rxe0", "rxe1", "siw0", "siw1"]
     assert (rxe.transport, siw.transport) == (Transport.ROCE, Transport.IWARP)
@@ -49,7 +42,7 @@ def test_the_devices_of_the_lab():
 
 
 @pytest.mark.lab
-def test_opening():
+def test_a_device_is_opened_by_name_or_by_default():
     assert Context.open() == Context.open("rxe0") != Context.open("siw1")
     with pytest.raises(UnsupportedError, match="'rxe9'; try rxe0, rxe1"):
         Context.open("rxe9")

@@ -1,5 +1,5 @@
 /* What anyrdma uses of libibverbs and librdmacm, for cffi's ABI mode. Enums are declared as int.
-   tests/verbs/test_layout.py compares every size and offset with the real headers. */
+   tests/verbs/objects/test_layout.py compares every size and offset with the real headers. */
 
 /* The libraries allocate these, so only their leading members are needed. */
 

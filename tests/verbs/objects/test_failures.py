@@ -11,7 +11,7 @@ from anyrdma._verbs.objects import failures, library
 from anyrdma._verbs.provider import VerbsProvider
 
 
-def test_a_missing_library(monkeypatch):
+def test_a_missing_library_is_named_with_its_package(monkeypatch):
     monkeypatch.setattr(library, "VERBS_LIBRARY", "libibverbs-absent.so.1")
     library.load.cache_clear()
     with pytest.raises(UnsupportedError, match=r"libibverbs-absent\.so\.1.*install rdma-core"):
@@ -28,7 +28,9 @@ def test_a_missing_library(monkeypatch):
         (["rxe0"], ["rdma_cm", "uverbs0"], None, errno.ENODEV, "rxe0.*ibverbs-providers"),
     ],
 )
-def test_why_there_is_no_device(tmp_path, monkeypatch, devices, nodes, name, code, text):
+def test_the_reason_for_having_no_device_is_worked_out(
+    tmp_path, monkeypatch, devices, nodes, name, code, text
+):
     for node in nodes:
         (tmp_path / node).touch()
     monkeypatch.setattr(failures, "DEVICE_NODES", tmp_path)

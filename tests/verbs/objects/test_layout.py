@@ -97,7 +97,7 @@ def test_a_wrong_claim_is_noticed(disagreements):
     assert "is not 17" in disagreements({"sizeof(struct ibv_sge)": 17})
 
 
-def test_declared_structures(disagreements):
+def test_declared_structures_have_the_real_sizes_and_offsets(disagreements):
     ffi = library.declarations()
     claims = {}
     for name in ffi.list_types()[1]:
@@ -114,7 +114,7 @@ def test_declared_structures(disagreements):
     assert not disagreements(claims)
 
 
-def test_the_table_of_extended_verbs_counted_from_its_end(disagreements):
+def test_the_table_of_extended_verbs_agrees_when_counted_from_its_end(disagreements):
     ffi = library.declarations()
     ctype = ffi.typeof("struct verbs_context")
     claims = {
@@ -125,7 +125,7 @@ def test_the_table_of_extended_verbs_counted_from_its_end(disagreements):
     assert not disagreements(claims)
 
 
-def test_packed_formats(disagreements):
+def test_packed_formats_put_each_member_in_its_real_place(disagreements):
     claims = {}
     for layout, name, members in FORMATS:
         claims[f"sizeof(struct {name}) == {layout.size}"] = 1
@@ -143,7 +143,7 @@ def test_packed_formats(disagreements):
     assert abi.RECV_WR_AND_SGE.size == abi.RECV_WR.size + abi.SGE.size
 
 
-def test_constants(disagreements):
+def test_constants_and_enums_have_the_real_values(disagreements):
     claims = {name: value for name, value in vars(abi).items() if re.match("IBV_|RDMA_", name)}
     for prefix, members in [
         ("RDMA_CM_EVENT_", lowlevel.CmEventType),
