@@ -9,10 +9,8 @@ from statistics import median
 from typing import Any
 
 import anyio
-from host_cases import CASES, Case
+from host_cases import BACKENDS, CASES, Case
 from host_trial import Figures
-
-BACKENDS = ["asyncio", "trio"]
 
 
 def measure(case: Case, backend: str, rounds: int) -> Iterator[dict[str, Any]]:

@@ -10,6 +10,7 @@ from host_dask import DaskComm
 from host_trial import Trial, TwoProcesses
 from host_workloads import MIB, PAGE
 
+BACKENDS = ("asyncio", "trio")
 TCP = "anyio TCP"
 
 
@@ -22,7 +23,7 @@ class Case:
     peer_name: str = TCP
     target: float | None = None
     better: Literal["lower", "higher"] = "lower"
-    backends: tuple[str, ...] = ("asyncio", "trio")
+    backends: tuple[str, ...] = BACKENDS
     #: False if the figures do not vary, so that one round is enough.
     timed: bool = True
 

@@ -92,7 +92,7 @@ async def borrow(
     connect: Connect, size: int
 ) -> tuple[anyrdma.Connection, MemoryRegion, RemoteMemoryRegion]:
     stream = await connect()
-    remote = RemoteMemoryRegion.from_bytes(await receive_exactly(stream, 24))
+    remote = RemoteMemoryRegion.from_bytes(await receive_exactly(stream, RemoteMemoryRegion.SIZE))
     connection = stream.extra(RdmaAttribute.connection)
     return connection, await connection.register(bytearray(b"\xa5") * size), remote
 

@@ -13,13 +13,12 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from lab_work import CASES
+from lab_work import BACKENDS, CASES
 
 HERE = Path(__file__).resolve().parent
 LAB = HERE.parent / "lab" / "rdma-lab"
 C_PROGRAM = HERE.parent / "build" / "lab_writes"
 SYSTEM_PYTHON = "/usr/bin/python3"
-BACKENDS = ("asyncio", "trio")
 
 #: Values by library, back end and case. C programs have "" for a back end.
 Figures = dict[tuple[str, str, str], float]

@@ -3,7 +3,6 @@
 Prints one JSON object for each library, back end and case.
 """
 
-import json
 import multiprocessing
 import os
 import random
@@ -11,7 +10,6 @@ import re
 import resource
 import statistics
 import subprocess
-import sys
 import time
 from collections import defaultdict
 from multiprocessing.connection import Connection as Pipe
@@ -19,20 +17,14 @@ from pathlib import Path
 
 import anyio
 from anyio.abc import SocketAttribute
-from lab_work import HOST
+from lab_work import BACKENDS, HOST, report, require_lab
 
 import anyrdma
 
-BACKENDS = ("asyncio", "trio")
 ROUNDS = 3
 #: Message size and round trips. As in rstream, a message arrives whole before it is sent back.
 CASES = {"round trip": (64, 200), "bulk": (1 << 20, 3)}
 RSTREAM_PORT = 7471
-
-
-def report(library: str, backend: str, case: str, value: float) -> None:
-    figure = {"library": library, "backend": backend, "case": case, "value": value}
-    print(json.dumps(figure), flush=True)
 
 
 async def receive_exactly(stream: anyrdma.RdmaStream, size: int) -> bytes:
@@ -144,8 +136,7 @@ async def count_resources() -> None:
 
 
 def main() -> None:
-    if not os.environ.get("RDMA_LAB"):
-        sys.exit("This runs only inside the lab. Use benchmarks/lab.py.")
+    require_lab()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     compare_with_rstream()

@@ -1,11 +1,15 @@
-"""The WRITEs that every library is given, and the memory that they move."""
+"""The WRITEs that every library is given, the memory that they move, and how guests report."""
 
 import ctypes
+import json
 import mmap
+import os
 import random
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+BACKENDS = ("asyncio", "trio")
 #: The far end of the lab's rxe cable. It exists only inside the guest.
 HOST = "192.0.2.2"
 GID_INDEX = 1
@@ -65,3 +69,14 @@ class Memory:
 
 def address_of(buffer: mmap.mmap) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+
+
+def require_lab() -> None:
+    if not os.environ.get("RDMA_LAB"):
+        sys.exit("This runs only inside the lab. Use benchmarks/lab.py.")
+
+
+def report(library: str, backend: str, case: str, value: float) -> None:
+    """Print one figure, for lab.py to pick out of the guest's output."""
+    figure = {"library": library, "backend": backend, "case": case, "value": value}
+    print(json.dumps(figure), flush=True)

@@ -6,10 +6,7 @@ Prints one JSON object for each library, back end and case.
 import argparse
 import gc
 import importlib
-import json
-import os
 import statistics
-import sys
 import time
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -44,8 +41,7 @@ async def measure(backend: str, libraries: list[str], cases: list[str], rounds: 
                     if memory.target[:] != expected:
                         raise RuntimeError(f"{library} wrote the wrong bytes in: {case.title}")
             for library, values in counts.items():
-                figure = {"library": library, "backend": backend, "case": name}
-                print(json.dumps(figure | {"value": statistics.median(values)}), flush=True)
+                work.report(library, backend, name, statistics.median(values))
 
 
 def main() -> None:
@@ -54,9 +50,8 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", required=True)
     parser.add_argument("--rounds", type=int, required=True)
     args = parser.parse_args()
-    if not os.environ.get("RDMA_LAB"):
-        sys.exit("This runs only inside the lab. Use benchmarks/lab.py.")
-    for backend in ("asyncio", "trio"):
+    work.require_lab()
+    for backend in work.BACKENDS:
         anyio.run(measure, backend, args.libraries, args.cases, args.rounds, backend=backend)
 
 

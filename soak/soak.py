@@ -32,7 +32,7 @@ MEMORY_SLACK = 32 << 20
 
 
 class SoakError(Exception):
-    pass
+    """A wrong byte, a hang or a leak."""
 
 
 class Kind(enum.Enum):
@@ -156,7 +156,8 @@ class Soak:
 
     async def send(self, talk: Conversation, stream: anyrdma.RdmaStream) -> None:
         position = 0
-        with suppress(*[anyio.BrokenResourceError] if talk.kind is Kind.DROPPED else []):
+        expected = [anyio.BrokenResourceError] if talk.kind is Kind.DROPPED else []
+        with suppress(*expected):
             while position < len(talk.payload):
                 end = position + talk.size(LONGEST)
                 await stream.send(talk.payload[position:end].tobytes())
