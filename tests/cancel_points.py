@@ -9,12 +9,24 @@ import pytest
 from anyio.lowlevel import checkpoint
 
 METHODS = ("scope", "task", "task-repeatedly")
-#: Each event loop, and its ways to cancel.
-LOOPS = {
-    "asyncio": ("asyncio", METHODS),
-    "uvloop": (("asyncio", {"use_uvloop": True}), METHODS),
-    "trio": ("trio", ["scope"]),
-}
+BACKENDS = {"asyncio": "asyncio", "uvloop": ("asyncio", {"use_uvloop": True}), "trio": "trio"}
+
+
+def _loops_with(methods):
+    """Pair each event loop with the methods that it has: trio has no ``Task.cancel()``."""
+    for loop in BACKENDS:
+        for method in methods:
+            if method == "scope" or loop != "trio":
+                yield loop, method
+
+
+def cancelling_by(*methods):
+    """Run a test for each event loop, with each ``method`` that it has."""
+    cases = [
+        pytest.param(BACKENDS[loop], method, id=f"{loop}-{method}")
+        for loop, method in _loops_with(methods)
+    ]
+    return pytest.mark.parametrize(("anyio_backend", "method"), cases)
 
 
 def in_every_way(operations, in_the_lab):
@@ -24,13 +36,12 @@ def in_every_way(operations, in_the_lab):
     """
     cases = []
     for operation in operations:
-        for loop, (backend, methods) in LOOPS.items():
-            for method in methods:
-                lab_loop = "trio" if method == "scope" else "asyncio"
-                chosen = loop == lab_loop and operation in in_the_lab.get(method, ())
-                name = f"{operation.__name__}-{loop}-{method}"
-                marks = [] if chosen else [pytest.mark.host]
-                cases.append(pytest.param(operation, backend, method, id=name, marks=marks))
+        for loop, method in _loops_with(METHODS):
+            lab_loop = "trio" if method == "scope" else "asyncio"
+            chosen = loop == lab_loop and operation in in_the_lab.get(method, ())
+            name = f"{operation.__name__}-{loop}-{method}"
+            marks = [] if chosen else [pytest.mark.host]
+            cases.append(pytest.param(operation, BACKENDS[loop], method, id=name, marks=marks))
     return pytest.mark.parametrize(("operation", "anyio_backend", "method"), cases)
 
 

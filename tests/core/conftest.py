@@ -83,15 +83,16 @@ class Job:
             await anyio.wait_all_tasks_blocked()
 
 
-@pytest.fixture(params=["scope", "task", "task-twice"])
-def blocked(request, anyio_backend_name):
-    """``async with blocked(function, *args) as job`` starts a call and waits until it blocks."""
-    if request.param != "scope" and anyio_backend_name != "asyncio":
-        pytest.skip("trio has no Task.cancel()")
+@pytest.fixture
+def blocked(method):
+    """``async with blocked(function, *args) as job`` starts a call and waits until it blocks.
+
+    The test names its methods with ``cancelling_by``: "scope", "task" or "task-twice".
+    """
 
     @asynccontextmanager
     async def blocked(function, *args):
-        job = Job(request.param)
+        job = Job(method)
         async with anyio.create_task_group() as tasks:
             if job.method == "scope":
                 tasks.start_soon(job.run, function, *args)

@@ -4,6 +4,7 @@ import anyio
 import pytest
 from anyio.abc import SocketAttribute
 from anyio.lowlevel import checkpoint
+from cancel_points import cancelling_by
 
 from anyrdma import (
     Access,
@@ -16,6 +17,8 @@ from anyrdma import (
 )
 
 pytestmark = pytest.mark.anyio
+
+by_each_method = cancelling_by("scope", "task", "task-twice")
 
 
 async def test_work_in_a_cancelled_scope_is_never_posted(pair):
@@ -31,6 +34,7 @@ async def test_work_in_a_cancelled_scope_is_never_posted(pair):
         assert far.buffer == b"kept"
 
 
+@by_each_method
 async def test_cancelling_a_wait_loses_nothing(pair, blocked):
     async with pair() as (a, b):
         inbox = await b.register(bytearray(4))
@@ -43,6 +47,7 @@ async def test_cancelling_a_wait_loses_nothing(pair, blocked):
         assert inbox.buffer == b"late"
 
 
+@by_each_method
 async def test_cancelling_receive_loses_nothing(pair, blocked):
     async with pair(options=Options(receive_buffers=1)) as (a, b):
         async with blocked(b.receive) as job:
@@ -73,6 +78,7 @@ async def test_a_message_survives_cancellation_at_any_checkpoint(pair):
         assert received[:-1] == [bytes([turns]) for turns in range(10)]
 
 
+@by_each_method
 async def test_a_cancelled_execute_of_a_receive_aborts_the_connection(pair, blocked):
     async with pair() as (a, b):
         inbox = await b.register(bytearray(4))
@@ -87,6 +93,7 @@ async def test_a_cancelled_execute_of_a_receive_aborts_the_connection(pair, bloc
 
 
 @pytest.mark.usefixtures("needs_waiting_sends")
+@by_each_method
 async def test_a_cancelled_execute_holds_on_until_the_device_is_done(pair, blocked):
     async with pair() as (a, b):
         source, inbox = await a.register(b"x" * 2000), await b.register(bytearray(2000))
@@ -110,6 +117,7 @@ async def test_a_cancelled_execute_holds_on_until_the_device_is_done(pair, block
 
 
 @pytest.mark.usefixtures("needs_waiting_sends")
+@by_each_method
 async def test_a_cancelled_execute_aborts_after_close_timeout(pair, blocked):
     async with pair(options=Options(close_timeout=0.05)) as (a, b):
         source = await a.register(b"never received")
@@ -143,6 +151,7 @@ async def test_a_cancelled_execute_posts_no_more(pair):
 
 
 @pytest.mark.usefixtures("needs_waiting_sends")
+@by_each_method
 async def test_cancelling_a_wait_for_room_harms_nothing(pair, blocked):
     async with pair(options=Options(send_depth=1)) as (a, b):
         source, inbox = await a.register(b"unsent"), await b.register(bytearray(6))
@@ -176,6 +185,7 @@ async def test_a_read_cancelled_at_any_checkpoint_is_whole_or_absent(pair):
             assert memory.count(b"x") == arrived
 
 
+@by_each_method
 async def test_cancelling_next_incoming_leaves_the_acceptor_working(target, join, blocked):
     async with open_fabric(target.provider) as fabric:
         acceptor = await fabric.create_acceptor(target.host, 0)
@@ -185,6 +195,7 @@ async def test_cancelling_next_incoming_leaves_the_acceptor_working(target, join
         await join(fabric, acceptor)
 
 
+@by_each_method
 async def test_an_abandoned_connect_does_not_hold_up_the_next_peer(target, join, blocked):
     async with open_fabric(target.provider) as fabric:
         acceptor = await fabric.create_acceptor(target.host, 0)

@@ -1,6 +1,5 @@
 """Connecting out of band."""
 
-import os
 from dataclasses import replace
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
@@ -10,6 +9,7 @@ import pytest
 from anyio.abc import SocketAttribute
 from anyio.streams.buffered import BufferedByteReceiveStream
 from anyio.streams.stapled import StapledByteStream
+from leak_watch import process_resources
 
 from anyrdma import (
     Access,
@@ -81,7 +81,7 @@ async def test_either_side_goes_first(provider, prepare, order):
         await converse(a, b)
 
 
-async def test_one_sided_operations(provider, prepare):
+async def test_reads_writes_and_atomics_work(provider, prepare):
     async with open_fabric(provider) as fabric:
         a, b = await connect(*await prepare(fabric))
         rights = Access.REMOTE_READ | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
@@ -147,7 +147,7 @@ async def test_the_default_gid_is_a_routable_roce_v2_one(roce):
         assert explicit.endpoint.gid == port.gids[0].gid
 
 
-async def test_ipv6(provider, prepare, target):
+async def test_an_ipv6_address_becomes_the_gid(provider, prepare, target):
     if target.host6 is None:
         pytest.skip("the target has no IPv6 address")
     async with open_fabric(provider) as fabric:
@@ -200,7 +200,7 @@ async def test_a_domain_is_shared(provider, target):
         assert copy == b"shared"
 
 
-async def test_kernel_iwarp_refuses(target):
+async def test_kernel_iwarp_cannot_connect_out_of_band(target):
     if not target.is_iwarp:
         pytest.skip("needs kernel iWARP")
     async with open_fabric(target.provider) as fabric:
@@ -227,11 +227,6 @@ async def test_a_peer_without_a_gid_is_named(provider, prepare, target):
 
 
 async def test_nothing_is_left_behind(provider, prepare):
-    def resources():
-        status = Path("/proc/self/status").read_text().splitlines()
-        pinned = [line for line in status if line.startswith("VmPin")]
-        return len(os.listdir("/proc/self/fd")), len(anyio.get_running_tasks()), pinned
-
     async def use():
         async with open_fabric(provider) as fabric:
             await converse(*await connect(*await prepare(fabric)))
@@ -241,9 +236,9 @@ async def test_nothing_is_left_behind(provider, prepare):
                 await closed.aclose()
 
     await use()  # Device contexts are cached on first use.
-    before = resources()
+    before = process_resources()
     await use()
-    assert resources() == before
+    assert process_resources() == before
 
 
 async def test_endpoints_are_exchanged_over_tcp(provider, prepare):

@@ -1,14 +1,14 @@
 """Memory is held while the device may use it, and nothing outlives its scope."""
 
 import gc
-import os
 import weakref
 from contextlib import suppress
-from pathlib import Path
 
 import anyio
 import pytest
 from anyio.abc import SocketAttribute
+from cancel_points import cancelling_by
+from leak_watch import process_resources
 
 from anyrdma import (
     Access,
@@ -31,15 +31,6 @@ class Watchable(bytearray):
 
 class BodyError(Exception):
     pass
-
-
-def resources():
-    status = Path("/proc/self/status").read_text().splitlines()
-    return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
-        "tasks": len(anyio.get_running_tasks()),
-        "pinned": [line for line in status if line.startswith(("VmPin", "VmLck"))],
-    }
 
 
 async def test_a_registered_buffer_cannot_move_until_its_region_closes(pair):
@@ -173,11 +164,12 @@ async def test_a_scope_leaves_nothing_behind(target, join, ending):
 
     # The first run opens librdmacm's cached contexts, which are exempt.
     await leave_things_open()
-    before = resources()
+    before = process_resources()
     await leave_things_open()
-    assert resources() == before
+    assert process_resources() == before
 
 
+@cancelling_by("scope", "task", "task-twice")
 async def test_cancelling_the_task_that_owns_a_fabric_releases_everything(pair, blocked):
     memory = bytearray(100_000)
     ready = anyio.Event()
@@ -190,13 +182,13 @@ async def test_cancelling_the_task_that_owns_a_fabric_releases_everything(pair, 
 
     async with pair() as (a, _):
         await a.register(bytearray(100_000))
-    before = resources()
+    before = process_resources()
     async with blocked(own) as job:
         await ready.wait()
         await job.cancel()
     assert job.cancelled
     memory.clear()
-    assert resources() == before
+    assert process_resources() == before
 
 
 async def test_closed_connections_and_regions_do_not_pile_up_in_a_fabric(target, join):
@@ -211,10 +203,10 @@ async def test_closed_connections_and_regions_do_not_pile_up_in_a_fabric(target,
                     await (await a.register(bytearray(10_000))).aclose()
 
         await churn()
-        before = resources()
+        before = process_resources()
         for _ in range(3):
             await churn()
-        assert resources() == before
+        assert process_resources() == before
 
 
 async def test_an_exception_from_the_body_comes_out_as_itself(pair):

@@ -47,7 +47,7 @@ async def test_a_closed_region_stops_the_whole_piece_of_work(unharmed):
         await good.aclose()
 
 
-async def test_a_region_of_another_domain(unharmed):
+async def test_a_region_of_another_domain_is_refused(unharmed):
     async with unharmed() as (a, b, remote):
         request = WriteWorkRequest((await b.register(b"theirs")).gather(), remote)
         with pytest.raises(ValueError, match="domain"):
@@ -56,14 +56,14 @@ async def test_a_region_of_another_domain(unharmed):
             a.batch([request])
 
 
-async def test_a_batch_of_another_connection(unharmed):
+async def test_a_batch_of_another_connection_is_refused(unharmed):
     async with unharmed() as (a, b, remote):
         batch = b.batch([WriteWorkRequest((await b.register(b"theirs")).gather(), remote)])
         with pytest.raises(ValueError, match=r"connection|domain"):
             await a.execute(batch)
 
 
-async def test_too_many_elements(unharmed):
+async def test_too_many_elements_are_refused(unharmed):
     async with unharmed(Options(max_elements=2)) as (a, _, remote):
         region = await a.register(bytearray(b"abc"))
         with pytest.raises(ValueError, match="element"):
@@ -73,7 +73,7 @@ async def test_too_many_elements(unharmed):
 
 
 @pytest.mark.host
-async def test_a_message_longer_than_the_device_allows(unharmed, target):
+async def test_a_message_longer_than_the_device_allows_is_refused(unharmed, target):
     if target.provider != "soft":
         pytest.skip("needs a provider that registers a gigabyte without pinning it")
     with mmap.mmap(-1, 2**30) as untouched:
@@ -83,7 +83,7 @@ async def test_a_message_longer_than_the_device_allows(unharmed, target):
                 await a.execute(SendWorkRequest([region.gather()] * 5))
 
 
-async def test_receives_mixed_with_other_requests(unharmed):
+async def test_receives_mixed_with_other_requests_are_refused(unharmed):
     async with unharmed() as (a, _, remote):
         region = await a.register(bytearray(b"mixed"))
         with pytest.raises(ValueError, match="eceive"):
@@ -92,7 +92,7 @@ async def test_receives_mixed_with_other_requests(unharmed):
             )
 
 
-async def test_things_that_are_not_work(unharmed):
+async def test_things_that_are_not_work_are_refused(unharmed):
     async with unharmed() as (a, _, remote):
         region = await a.register(b"wrong")
         request = WriteWorkRequest(region.gather(), remote)
@@ -101,7 +101,7 @@ async def test_things_that_are_not_work(unharmed):
                 await a.execute(work)
 
 
-async def test_bad_arguments_to_the_helpers(unharmed):
+async def test_bad_arguments_to_the_helpers_are_refused(unharmed):
     async with unharmed() as (a, _, remote):
         with pytest.raises(ValueError, match="longer"):
             await a.write(b"too long", remote)
@@ -115,7 +115,7 @@ async def test_bad_arguments_to_the_helpers(unharmed):
             await a.write(b"x", remote.to_bytes())
 
 
-async def test_buffers_that_cannot_be_registered(unharmed):
+async def test_buffers_that_cannot_be_registered_are_refused(unharmed):
     async with unharmed() as (a, _, _):
         with pytest.raises(TypeError, match="buffer"):
             await a.register([1, 2, 3])

@@ -146,7 +146,7 @@ async def test_both_ends_agree_on_addresses(target, join):
             assert end.extra(RdmaAttribute.device)
 
 
-async def test_ipv6(target, join):
+async def test_a_connection_works_over_ipv6(target, join):
     if target.host6 is None:
         pytest.skip("the target has no IPv6 address")
     async with open_fabric(target.provider) as fabric:

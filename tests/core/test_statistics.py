@@ -5,21 +5,11 @@ import re
 import anyio
 import pytest
 from anyio.abc import SocketAttribute
-from stream_helpers import NARROW, open_pair
 
 import anyrdma
 from anyrdma import Options, ReceiveWorkRequest
 
 pytestmark = pytest.mark.anyio
-
-
-async def test_a_stream_counts_its_bytes(target):
-    async with open_pair(target, NARROW) as (a, b):
-        await a.send(b"0123456789")
-        assert await b.receive(4) == b"0123"
-        sender, receiver = a.statistics(), b.statistics()
-        assert (sender.bytes_sent, sender.send_window) == (10, NARROW.stream_window - 10)
-        assert (receiver.bytes_received, receiver.bytes_buffered) == (4, 6)
 
 
 async def test_a_connection_shows_what_is_posted_and_what_waits(pair):

@@ -3,6 +3,7 @@
 from random import Random
 
 import pytest
+from stream_helpers import open_pair, receive_exactly
 
 from anyrdma import (
     Access,
@@ -13,14 +14,13 @@ from anyrdma import (
     UnsupportedError,
     WriteWorkRequest,
 )
-from anyrdma.testing import stream_pair
 
 pytestmark = pytest.mark.anyio
 
 
 async def test_a_write_is_placed_before_later_bytes_arrive(target):
     data = Random(0).randbytes(300_000)
-    async with stream_pair(target.provider, host=target.host) as (a, b):
+    async with open_pair(target) as (a, b):
         far = await b.extra(RdmaAttribute.connection).register(
             bytearray(len(data)), Access.REMOTE_READ | Access.REMOTE_WRITE
         )
@@ -40,7 +40,7 @@ async def test_a_write_is_placed_before_later_bytes_arrive(target):
 
 
 async def test_work_that_would_disturb_the_stream_is_refused(target):
-    async with stream_pair(target.provider, host=target.host) as (a, b):
+    async with open_pair(target) as (a, b):
         connection = a.extra(RdmaAttribute.connection)
         far = await b.extra(RdmaAttribute.connection).register(bytearray(1), Access.REMOTE_WRITE)
         for call in (
@@ -55,3 +55,13 @@ async def test_work_that_would_disturb_the_stream_is_refused(target):
             await connection.write(b"x", far.remote, immediate=1)
         await a.send(b"!")
         assert await b.receive() == b"!"
+
+
+async def test_a_write_of_unregistered_data_is_placed_before_later_bytes(target):
+    async with open_pair(target) as (client, server):
+        memory = bytearray(5)
+        region = await server.extra(RdmaAttribute.connection).register(memory, Access.REMOTE_WRITE)
+        await client.extra(RdmaAttribute.connection).write(b"hello", region.remote)
+        await client.send(b"look")
+        assert await receive_exactly(server, 4) == b"look"
+        assert memory == b"hello"

@@ -64,7 +64,9 @@ async def session(provider):
         ("auto", ["cannot list", "accept:"]),
     ],
 )
-async def test_descriptors_run_out_at_each_step(provider, steps, caplog, monkeypatch, tmp_path):
+async def test_running_out_of_descriptors_names_the_remedy(
+    provider, steps, caplog, monkeypatch, tmp_path
+):
     monkeypatch.setattr(discovery, "SYSFS", tmp_path)
     await session(provider)
     before = descriptors()
@@ -116,7 +118,7 @@ async def test_a_shortage_of_descriptors_does_not_hide_the_devices(monkeypatch, 
         await anyrdma.choose_provider(provider="auto")
 
 
-async def test_a_host_with_only_efa(monkeypatch, tmp_path):
+async def test_a_host_with_only_efa_falls_back_to_soft(monkeypatch, tmp_path):
     add_device(monkeypatch, tmp_path, "efa_0", "7: unspecified")
     choice = await anyrdma.choose_provider(provider="auto")
     assert choice.provider == "soft"
@@ -126,7 +128,7 @@ async def test_a_host_with_only_efa(monkeypatch, tmp_path):
         raise failures.no_device("rdma_create_event_channel", errno.ENODEV)
 
 
-def test_a_device_node_that_the_user_may_not_open(monkeypatch, tmp_path):
+def test_a_device_node_that_the_user_may_not_open_is_named(monkeypatch, tmp_path):
     add_device(monkeypatch, tmp_path, "mlx5_0", "1: CA")
     for node in ("rdma_cm", "uverbs0"):
         (tmp_path / node).touch()

@@ -20,7 +20,7 @@ def anyio_backend():
     return "asyncio"
 
 
-async def test_a_small_limit_on_locked_memory(target, launcher):
+async def test_a_small_limit_on_locked_memory_is_named_and_survived(target, launcher):
     async with open_site(target) as site:
         with (
             launcher.running("lack_locked_memory", target, site.port) as peer,
@@ -53,7 +53,7 @@ def diagnosis(target, launcher):
 
 
 @pytest.mark.parametrize("pattern", ["rdma_cm", "uverbs*", "own"])
-def test_device_nodes_that_the_user_may_not_open(target, launcher, pattern):
+def test_device_nodes_that_the_user_may_not_open_are_named(target, launcher, pattern):
     if pattern == "own":
         (pattern,) = (
             entry.name
@@ -72,7 +72,7 @@ def test_device_nodes_that_the_user_may_not_open(target, launcher, pattern):
     assert any(f"may not open {node}; grant read and write" in message for node in modes)
 
 
-def test_a_missing_provider(target, launcher):
+def test_a_missing_provider_names_the_package_to_install(target, launcher):
     subprocess.run(["mount", "-t", "tmpfs", "empty", "/etc/libibverbs.d"], check=True)
     try:
         _, message = diagnosis(target, launcher)

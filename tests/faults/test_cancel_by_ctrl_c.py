@@ -9,6 +9,8 @@ from operator import methodcaller
 import anyio
 import pytest
 
+from anyrdma import Options
+from anyrdma._core import pump
 from anyrdma.testing import connection_pair, stream_pair
 
 PROGRAM = """
@@ -115,3 +117,18 @@ async def test_a_stream_is_broken_once_a_message_was_interrupted(target, monkeyp
             await near.receive()
         with pytest.raises(anyio.BrokenResourceError):
             await far.receive()
+
+
+@pytest.mark.anyio
+async def test_ctrl_c_does_not_wait_for_a_send_that_is_stuck(monkeypatch):
+    async with connection_pair(options=Options(close_timeout=3600)) as (near, far):
+        wait = pump.Pump.wait
+
+        async def interrupt_once(*args):
+            monkeypatch.setattr(pump.Pump, "wait", wait)
+            raise KeyboardInterrupt
+
+        monkeypatch.setattr(pump.Pump, "wait", interrupt_once)
+        with pytest.raises(KeyboardInterrupt):
+            await near.send(b"no receive is posted")
+        await far.wait_closed()

@@ -375,7 +375,7 @@ IN_THE_LAB = {
 
 
 @in_every_way(SCENARIOS, IN_THE_LAB)
-async def test_cancelling_at_each_checkpoint(target, anyio_backend, operation, method):
+async def test_cancelling_at_any_checkpoint_leaks_nothing(target, anyio_backend, operation, method):
     async with open_site(target) as site:
         before = site.resources()
         for point in range(MOST_POINTS):
@@ -394,7 +394,7 @@ async def test_cancelling_at_each_checkpoint(target, anyio_backend, operation, m
 
 
 @in_every_way([stream_receive, stream_send, receive, wait], {"scope": [receive]})
-async def test_cancelling_a_task_that_spins(target, anyio_backend, operation, method):
+async def test_cancelling_a_task_that_spins_leaks_nothing(target, anyio_backend, operation, method):
     async with open_site(target, spin=1) as site:
         before = site.resources()
         for point in range(4):

@@ -69,7 +69,9 @@ async def fabric(site):
     "set_up",
     [stream, *(pytest.param(each, marks=pytest.mark.host) for each in (connection, fabric))],
 )
-async def test_failing_each_step(target, set_up, monkeypatch, caplog):
+async def test_a_failure_at_any_step_is_reported_and_leaks_nothing(
+    target, set_up, monkeypatch, caplog
+):
     async with open_site(target) as site:
         async with site.streams() as (near, _):
             saboteur = Saboteur(monkeypatch, near._circuit)

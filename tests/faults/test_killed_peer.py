@@ -69,7 +69,9 @@ async def kill_before_the_queue_pair(site, peer, monkeypatch):
     return killed
 
 
-async def test_a_client_killed_as_its_request_is_taken(target, launcher, monkeypatch, caplog):
+async def test_a_client_killed_as_its_request_is_taken_is_no_error(
+    target, launcher, monkeypatch, caplog
+):
     caplog.set_level(logging.INFO, "anyrdma")
     async with surviving(target) as site:
         killed = await kill_before_the_queue_pair(site, launcher, monkeypatch)
@@ -100,13 +102,13 @@ async def test_an_acceptor_outlives_a_client_killed_as_its_request_is_taken(
             assert caught.value.private_data.startswith(b"heard")
 
 
-async def test_a_client_killed_before_its_hello(target, launcher):
+async def test_a_client_killed_before_its_hello_frees_its_place(target, launcher):
     async with surviving(target) as site:
         with launcher.running("say_no_hello", target, site.port) as peer:
             assert await peer.hear() == "there"
 
 
-async def test_a_server_killed_before_its_answer(target, launcher):
+async def test_a_server_killed_before_its_answer_is_a_refusal(target, launcher):
     async def kill():
         assert await peer.hear() == "there"
         peer.kill()
@@ -130,26 +132,26 @@ async def stream_to(role, target, launcher):
                 yield stream
 
 
-async def test_killed_while_idle(target, launcher):
+async def test_a_death_breaks_a_waiting_receive(target, launcher):
     async with stream_to("idle", target, launcher) as stream, killing_once_blocked(launcher):
         with pytest.raises(anyio.BrokenResourceError):
             await stream.receive()
 
 
-async def test_killed_while_we_send(target, launcher):
+async def test_a_death_breaks_a_waiting_send(target, launcher):
     async with stream_to("idle", target, launcher) as stream, killing_once_blocked(launcher):
         with pytest.raises(anyio.BrokenResourceError):
             await send_forever(stream)
 
 
-async def test_killed_while_we_close(target, launcher):
+async def test_a_death_ends_a_lingering_close(target, launcher):
     async with stream_to("idle", target, launcher) as stream, killing_once_blocked(launcher):
         await stream.aclose()
         with pytest.raises(anyio.ClosedResourceError):
             await stream.receive()
 
 
-async def test_killed_while_it_closes(target, launcher):
+async def test_a_death_in_mid_close_leaves_the_last_words_readable(target, launcher):
     async with stream_to("begin_to_close", target, launcher) as stream:
         assert await receive_exactly(stream, 10) == b"last words"
         # Its end of the stream was on its way, and may or may not have been cut off.
@@ -160,7 +162,7 @@ async def test_killed_while_it_closes(target, launcher):
             await send_forever(stream)
 
 
-async def test_killed_while_it_sends(target, launcher):
+async def test_a_death_in_mid_send_leaves_a_prefix_and_a_broken_stream(target, launcher):
     async with surviving(target) as site:
         with launcher.running("send_for_ever", target, site.port) as peer:
             async with await site.listener.accept() as stream:

@@ -1,17 +1,15 @@
 """A peer that never answers costs a timeout, and the program or its log is told."""
 
 import logging
-import random
 import resource
 from contextlib import AsyncExitStack
 
 import anyio
 import pytest
 from anyio.abc import SocketAttribute
-from stream_helpers import MIB, assert_joined, open_pair, receive_all
+from stream_helpers import assert_joined, open_pair
 
 from anyrdma import Options, SendWorkRequest, open_fabric
-from anyrdma._core import pump
 from anyrdma.testing import connection_pair
 
 pytestmark = pytest.mark.anyio
@@ -45,20 +43,6 @@ async def test_a_connection_that_gives_up_closing_warns(caplog):
     assert "close_timeout" in record.message
 
 
-async def test_ctrl_c_does_not_wait_for_a_send_that_is_stuck(monkeypatch):
-    async with connection_pair(options=Options(close_timeout=3600)) as (near, far):
-        wait = pump.Pump.wait
-
-        async def interrupt_once(*args):
-            monkeypatch.setattr(pump.Pump, "wait", wait)
-            raise KeyboardInterrupt
-
-        monkeypatch.setattr(pump.Pump, "wait", interrupt_once)
-        with pytest.raises(KeyboardInterrupt):
-            await near.send(b"no receive is posted")
-        await far.wait_closed()
-
-
 async def test_silent_clients_leave_descriptors_for_the_program(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda which: (16, 16))
     async with open_fabric("soft") as fabric:
@@ -72,18 +56,3 @@ async def test_silent_clients_leave_descriptors_for_the_program(monkeypatch):
             with pytest.raises((anyio.EndOfStream, anyio.BrokenResourceError)):
                 await silent[0].receive()
             await assert_joined(await fabric.connect("127.0.0.1", port), await listener.accept())
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("size", [1, MIB + 1, 16 * MIB])
-async def test_a_slow_reader_gets_all_that_was_sent_before_a_close(target, size):
-    data = random.Random(size).randbytes(size)
-
-    async def send_and_close():
-        async with near:
-            await near.send(data)
-
-    async with open_pair(target) as (near, far), anyio.create_task_group() as tasks:
-        tasks.start_soon(send_and_close)
-        await anyio.wait_all_tasks_blocked()
-        assert await receive_all(far) == data

@@ -6,10 +6,10 @@ import socket
 import anyio
 import pytest
 from anyio.abc import ByteStream, ByteStreamConnectable, Listener, SocketAttribute
-from stream_helpers import assert_joined, listening, open_pair, receive_exactly
+from stream_helpers import assert_joined, listening
 
 import anyrdma
-from anyrdma import Access, RdmaAttribute
+from anyrdma import RdmaAttribute
 
 pytestmark = pytest.mark.anyio
 
@@ -48,17 +48,7 @@ async def test_attributes_describe_both_ends(target):
             assert stream.extra(SocketAttribute.raw_socket, None) is None
 
 
-async def test_a_write_on_the_streams_connection_is_placed_before_later_bytes(target):
-    async with open_pair(target) as (client, server):
-        memory = bytearray(5)
-        region = await server.extra(RdmaAttribute.connection).register(memory, Access.REMOTE_WRITE)
-        await client.extra(RdmaAttribute.connection).write(b"hello", region.remote)
-        await client.send(b"look")
-        assert await receive_exactly(server, 4) == b"look"
-        assert memory == b"hello"
-
-
-async def test_ipv6(target):
+async def test_a_stream_works_over_ipv6(target):
     if target.host6 is None:
         pytest.skip("the target has no IPv6 address")
     family, address = await assert_reachable(target.host6, target.host6, target.provider)

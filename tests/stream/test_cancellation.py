@@ -7,9 +7,10 @@ import anyio
 import anyio.lowlevel
 import pytest
 from anyio import BrokenResourceError, ClosedResourceError
+from cancel_points import cancelling_by
 from stream_helpers import KIB, NARROW, assert_joined, listening, open_pair, receive_all
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, cancelling_by("scope", "task")]
 
 
 async def pass_turns(turns):
@@ -33,12 +34,10 @@ async def cancel_by_task(function, turns):
         task.result()
 
 
-@pytest.fixture(params=[cancel_by_scope, cancel_by_task])
-def cancel(request, anyio_backend_name):
+@pytest.fixture
+def cancel(method):
     """Start a function, and cancel it after a number of turns of the event loop."""
-    if request.param is cancel_by_task and anyio_backend_name != "asyncio":
-        pytest.skip("trio has no Task.cancel()")
-    return request.param
+    return cancel_by_scope if method == "scope" else cancel_by_task
 
 
 async def test_a_cancelled_receive_loses_nothing(target, cancel):

@@ -7,6 +7,7 @@ import anyio
 import pytest
 from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
 from stream_helpers import (
+    MIB,
     NARROW,
     assert_joined,
     listening,
@@ -143,3 +144,18 @@ async def test_a_killed_peer_is_broken_and_never_a_clean_end(target):
                 process.kill()
         with pytest.raises(BrokenResourceError):
             await server.receive()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("size", [1, MIB + 1, 16 * MIB])
+async def test_a_slow_reader_gets_all_that_was_sent_before_a_close(target, size):
+    data = random.Random(size).randbytes(size)
+
+    async def send_and_close():
+        async with near:
+            await near.send(data)
+
+    async with open_pair(target) as (near, far), anyio.create_task_group() as tasks:
+        tasks.start_soon(send_and_close)
+        await anyio.wait_all_tasks_blocked()
+        assert await receive_all(far) == data
