@@ -112,16 +112,19 @@ def name_public_bases(app, what, name, value, options, lines):
         lines[:0] = ["Bases: " + ", ".join(f":class:`{base}`" for base in bases), ""]
 
 
-def hide_sentinels(app, what, name, value, options, lines):
-    if type(value) is object:
-        lines += ["", ":meta hide-value:"]
-
-
-def show_context_managers(app, what, name, value, options, signature, returns):
-    """``@asynccontextmanager`` keeps the generator's annotation, which is not what callers get."""
-    if returns and inspect.isasyncgenfunction(getattr(value, "__wrapped__", None)):
-        return signature, re.sub(r"^[^\[]+", "~contextlib.AbstractAsyncContextManager", returns)
-    return None
+def tidy_signature(app, what, name, value, options, signature, returns):
+    """Show defaults as one would write them, and no private keyword."""
+    if signature:
+        signature = re.sub(r"<(\w+\.\w+): \d+>", r"\1", signature)
+        signature = signature.replace(repr(bytes(16)), "bytes(16)")
+        signature = re.sub(r"(, \*)?, _\w+: [^,]+(?=\)$)", "", signature)
+    # A context manager's decorator keeps the generator's annotation, which is not what callers get.
+    wrapped = getattr(value, "__wrapped__", None)
+    if inspect.isasyncgenfunction(wrapped):
+        returns = re.sub(r"^[^\[]+", "~contextlib.AbstractAsyncContextManager", returns)
+    elif inspect.isgeneratorfunction(wrapped):
+        returns = re.sub(r"^[^\[]+", "~contextlib.AbstractContextManager", returns)
+    return signature, returns
 
 
 def is_foreign(target):
@@ -145,6 +148,7 @@ def resolve_reference(app, env, node, text):
         # A type that is not exported must be described under "Names in signatures".
         target = target.rpartition(".")[2].lstrip("_")
         text = nodes.Text(target)
+        node[:] = [text]
     for module in (node.get("py:module"), "anyrdma"):
         if found := env.domains["py"].resolve_xref(
             env,
@@ -169,7 +173,6 @@ def setup(app):
     app.connect("source-read", adapt_page)
     app.connect("builder-inited", move_to_public_modules)
     app.connect("autodoc-process-docstring", name_public_bases)
-    app.connect("autodoc-process-docstring", hide_sentinels)
-    app.connect("autodoc-process-signature", show_context_managers)
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("missing-reference", resolve_reference)
     app.connect("env-check-consistency", check_coverage)
