@@ -25,6 +25,7 @@ def test_a_local_cluster_computes_and_survives_a_killed_worker(target):
     assert run_job("local", target.host) == {"schemes": ["rdma"], "providers": [target.provider]}
 
 
+@pytest.mark.timeout(300)
 def test_the_commands_make_a_cluster():
     quiet = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with ExitStack() as stack:
