@@ -23,7 +23,7 @@ from .scope import Scope
 from .settings import check_settings
 
 if TYPE_CHECKING:
-    from .._model.regions import Buffer
+    from .._model.buffers import Buffer
 
 
 @final

@@ -12,9 +12,9 @@ from anyio.lowlevel import checkpoint
 
 from .._model.addresses import Address
 from .._model.errors import UnsupportedError
+from .._model.fields import unsigned
 from .._model.peer_log import logger
 from .._model.provider import Device
-from .._model.regions import unsigned
 from .._verbs import discovery
 from .backend import Backend
 from .domain import Domain

@@ -10,10 +10,10 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from .._model.addresses import Address
+from .._model.buffers import flat_view
 from .._model.errors import RdmaError
 from .._model.options import Options
 from .._model.provider import Link, LinkChange, LinkEvent
-from .._model.regions import flat_view
 from .backend import Backend
 from .circuit import Circuit
 from .connection import Connection
@@ -21,7 +21,7 @@ from .pump import Signal
 from .scope import Scope, Stage
 
 if TYPE_CHECKING:
-    from .._model.regions import Buffer
+    from .._model.buffers import Buffer
 
 
 def private_bytes(call: str, data: Buffer, most: int) -> bytes:

@@ -13,11 +13,12 @@ from anyio.abc import AsyncResource, SocketAttribute
 from anyio.lowlevel import checkpoint
 
 from .._model import provider
+from .._model.buffers import flat_view
 from .._model.completions import Message, WorkCompletion
 from .._model.errors import busy
 from .._model.flags import Access, Capability
 from .._model.provider import READ, RECEIVE
-from .._model.regions import MemoryRegion, RemoteMemoryRegion, ScatterElement, flat_view
+from .._model.regions import MemoryRegion, RemoteMemoryRegion, ScatterElement
 from .._model.requests import (
     CompareSwapWorkRequest,
     FetchAddWorkRequest,
@@ -48,7 +49,7 @@ from .staging import Staging
 from .work import PendingWork
 
 if TYPE_CHECKING:
-    from .._model.regions import Buffer
+    from .._model.buffers import Buffer
 
 Work: TypeAlias = WorkRequest | Iterable[WorkRequest] | Batch
 

@@ -9,15 +9,16 @@ import anyio
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
+from .._model.buffers import flat_view
 from .._model.errors import RdmaError
 from .._model.flags import Access
 from .._model.provider import Device, Registration
-from .._model.regions import MemoryRegion, flat_view
+from .._model.regions import MemoryRegion
 from .backend import Backend
 from .scope import Scope, Stage
 
 if TYPE_CHECKING:
-    from .._model.regions import Buffer
+    from .._model.buffers import Buffer
     from .circuit import Circuit
 
 #: Pinning less than this takes about as long as the trip to a thread would.

@@ -10,9 +10,9 @@ from anyio.abc import AsyncResource, ByteStream
 from anyio.lowlevel import checkpoint
 
 from .._model.endpoint import Endpoint
+from .._model.fields import unsigned
 from .._model.options import Options
 from .._model.provider import DirectLink
-from .._model.regions import unsigned
 from .addressing import Host, find_device, resolve
 from .circuit import Circuit
 from .connection import Connection

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Set
 from functools import lru_cache
 from typing import Any
 
+from .._model.fields import unsigned
 from .._model.provider import READ
-from .._model.regions import MemoryRegion, RemoteMemoryRegion, unsigned
+from .._model.regions import MemoryRegion, RemoteMemoryRegion
 from .._model.requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, check_remote
 
 

@@ -6,10 +6,11 @@ import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from .regions import flat_view, unpack_record, unsigned
+from .buffers import flat_view
+from .fields import unpack_record, unsigned
 
 if TYPE_CHECKING:
-    from .regions import Buffer
+    from .buffers import Buffer
 
 _FORMAT = struct.Struct(">2sBxIIHH16s")
 _MAGIC = b"EP"

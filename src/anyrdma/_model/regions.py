@@ -5,92 +5,21 @@ from __future__ import annotations
 import struct
 from collections.abc import Awaitable, Callable
 from operator import index
-from pickle import PickleBuffer
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, final
+from typing import TYPE_CHECKING, Any, ClassVar, final
 
 from anyio import ClosedResourceError
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from .errors import busy
+from .fields import unpack_record, unsigned
 from .flags import Access
 from .provider import Registration, Segment
 
 if TYPE_CHECKING:
-    from typing_extensions import Buffer as _Buffer
-
-    # NumPy declares the buffer protocol to type checkers only from Python 3.12 on.
-    Buffer: TypeAlias = _Buffer | Any
+    from .buffers import Buffer
 
 _allocate = object.__new__
-_HOLDS_OBJECTS = (
-    "the array holds pointers to Python objects, which mean nothing to a peer; "
-    "convert it to a type of fixed size, or serialize it"
-)
-
-
-def flat_view(buffer: Buffer) -> memoryview:
-    """Return the memory of any contiguous buffer as bytes, without a copy."""
-    try:
-        if type(buffer) is memoryview:
-            return _flatten(buffer)
-        if hasattr(buffer, "__array_interface__") and hasattr(buffer, "dtype"):
-            return _flatten_array(buffer)
-        return _raw(buffer)
-    except BufferError:
-        raise ValueError(
-            "the buffer is not contiguous; pass a contiguous copy, "
-            "such as numpy.ascontiguousarray(array)"
-        ) from None
-
-
-def _raw(buffer: Any) -> memoryview:
-    try:
-        # Unlike memoryview.cast, this takes Fortran order.
-        return PickleBuffer(buffer).raw()
-    except TypeError:
-        remedy = (
-            "; for a tensor on the CPU, pass tensor.numpy()" if hasattr(buffer, "numpy") else ""
-        )
-        raise TypeError(
-            f"expected a buffer such as bytes, bytearray, mmap or a NumPy array, "
-            f"not {type(buffer).__name__}{remedy}"
-        ) from None
-
-
-def _flatten(view: memoryview) -> memoryview:
-    # _raw would hold an export of the view itself, and before Python 3.13 the garbage collector
-    # crashes on a cycle that has both, such as a traceback's.
-    if view.format == "O":
-        raise TypeError(_HOLDS_OBJECTS)
-    if not view.nbytes:
-        return memoryview(b"" if view.readonly else bytearray())
-    if view.c_contiguous:
-        return view.cast("B")
-    if not view.f_contiguous or len(whole := _raw(view.obj)) != view.nbytes:
-        raise BufferError
-    return whole.toreadonly() if view.readonly else whole
-
-
-def _flatten_array(array: Any) -> memoryview:
-    if array.dtype.hasobject:
-        raise TypeError(_HOLDS_OBJECTS)
-    try:
-        return _raw(array)
-    except ValueError:
-        # The buffer protocol has no name for some types, such as datetime64.
-        return _raw(array.view(f"V{array.dtype.itemsize}"))
-
-
-def unsigned(name: str, value: int, bits: int) -> int:
-    """Return ``value`` as a plain integer, if it fits in an unsigned field."""
-    try:
-        value = index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
-    if value < 0 or value >> bits:
-        raise ValueError(f"{name} must fit in {bits} unsigned bits, and {value} does not")
-    return value
 
 
 def _out_of_bounds(call: str, offset: int, length: int, size: int) -> ValueError:
@@ -120,14 +49,17 @@ class RemoteMemoryRegion:
 
     @property
     def address(self) -> int:
+        """Where the memory starts, in the peer's address space."""
         return self._address
 
     @property
     def length(self) -> int:
+        """Its size in bytes."""
         return self._length
 
     @property
     def rkey(self) -> int:
+        """The key that the peer's device checks."""
         return self._rkey
 
     def sub_region(self, offset: int, length: int | None = None) -> RemoteMemoryRegion:
@@ -175,24 +107,6 @@ class RemoteMemoryRegion:
         )
 
 
-def unpack_record(
-    name: str, layout: struct.Struct, magic: bytes, version: int, data: Buffer
-) -> list[Any]:
-    """Return the fields of a record that starts with a magic string and a version."""
-    view = flat_view(data)
-    if len(view) < layout.size:
-        raise ValueError(f"a serialized {name} has {layout.size} bytes, not {len(view)}")
-    found_magic, found_version, *fields = layout.unpack_from(view)
-    if found_magic != magic:
-        raise ValueError(f"not a serialized {name}: it starts with {found_magic!r}")
-    if found_version != version:
-        raise ValueError(
-            f"this {name} has format version {found_version}, and only {version} is known here; "
-            f"upgrade anyrdma"
-        )
-    return fields
-
-
 class _Element:
     __slots__ = ("_region", "_segment")
 
@@ -201,14 +115,17 @@ class _Element:
 
     @property
     def region(self) -> MemoryRegion:
+        """The region that this is part of."""
         return self._region
 
     @property
     def offset(self) -> int:
+        """Where it starts in the region, in bytes."""
         return self._segment[0] - self._region._address
 
     @property
     def length(self) -> int:
+        """Its size in bytes."""
         return self._segment[1]
 
     def __repr__(self) -> str:
@@ -269,10 +186,12 @@ class MemoryRegion(AsyncResource):
 
     @property
     def length(self) -> int:
+        """Its size in bytes."""
         return self._length
 
     @property
     def access(self) -> Access:
+        """The rights that it was registered with, the implied ones included."""
         return self._access
 
     @property
@@ -280,6 +199,8 @@ class MemoryRegion(AsyncResource):
         """What a peer needs to reach this memory, with the rights that were registered."""
         self._check_open()
         return RemoteMemoryRegion(self._address, self._length, self._rkey)
+
+    # These two and sub_region run once a request, so each has the bounds check written out.
 
     def gather(self, offset: int = 0, length: int | None = None) -> GatherElement:
         """Return ``length`` bytes from ``offset``, or the rest, as a source."""

@@ -7,8 +7,9 @@ from operator import index
 from typing import Self, TypeAlias, TypeVar, final
 
 from . import provider
+from .fields import unsigned
 from .provider import READ, RECEIVE, SEND, WRITE, Operation, Segment
-from .regions import GatherElement, MemoryRegion, RemoteMemoryRegion, ScatterElement, unsigned
+from .regions import GatherElement, MemoryRegion, RemoteMemoryRegion, ScatterElement
 
 Gather: TypeAlias = GatherElement | Sequence[GatherElement]
 Scatter: TypeAlias = ScatterElement | Sequence[ScatterElement]

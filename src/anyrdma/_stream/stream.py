@@ -13,12 +13,12 @@ from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._core.attributes import RdmaAttribute
 from .._core.scope import Stage, close_after_block
-from .._model.regions import flat_view
+from .._model.buffers import flat_view
 from .._model.statistics import StreamStatistics
 from .pipe import Pipe
 
 if TYPE_CHECKING:
-    from .._model.regions import Buffer
+    from .._model.buffers import Buffer
 
 
 @final

@@ -5,7 +5,7 @@ import ipaddress
 from typing import Any
 
 from ..._model.devices import LinkLayer, PortInfo
-from ..._model.regions import unsigned
+from ..._model.fields import unsigned
 from .context import Context
 
 #: Enough to cross routers. The usual examples' 1 confines RoCE v2 to one subnet.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ..._model.addresses import Address
-from ..._model.regions import unsigned
+from ..._model.fields import unsigned
 from . import abi, sockaddr
 from .context import Context
 from .failures import failed, failed_at

@@ -6,8 +6,9 @@ import errno
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..._model.buffers import flat_view
+from ..._model.fields import unsigned
 from ..._model.flags import Access
-from ..._model.regions import flat_view, unsigned
 from .context import Context
 from .failures import failed
 from .library import load
@@ -15,7 +16,7 @@ from .memory_region import WRITING, MemoryRegion
 from .resource import Resource
 
 if TYPE_CHECKING:
-    from ..._model.regions import Buffer
+    from ..._model.buffers import Buffer
 
 
 class ProtectionDomain(Resource):

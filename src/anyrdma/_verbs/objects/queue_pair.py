@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..._model.errors import RdmaError
-from ..._model.regions import unsigned
+from ..._model.fields import unsigned
 from . import abi, receiving
 from . import extended as extended_api
 from .completion_queue import CompletionQueue

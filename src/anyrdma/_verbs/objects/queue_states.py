@@ -9,8 +9,8 @@ from typing import Any
 
 from ..._model.endpoint import MTUS, Endpoint
 from ..._model.errors import UnsupportedError
+from ..._model.fields import unsigned
 from ..._model.flags import Access
-from ..._model.regions import unsigned
 from . import abi, address_vector
 from .context import Context
 from .failures import failed

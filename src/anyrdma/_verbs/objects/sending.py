@@ -10,8 +10,9 @@ from socket import htonl
 from typing import TYPE_CHECKING, Any
 
 from ..._model.errors import UnsupportedError
+from ..._model.fields import unsigned
 from ..._model.flags import Access
-from ..._model.regions import RemoteMemoryRegion, unsigned
+from ..._model.regions import RemoteMemoryRegion
 from . import abi
 from .address_handle import Destination
 from .completions import Opcode

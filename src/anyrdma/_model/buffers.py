@@ -1,0 +1,70 @@
+"""Seeing the memory of any buffer as flat bytes."""
+
+from __future__ import annotations
+
+from pickle import PickleBuffer
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from typing_extensions import Buffer as _Buffer
+
+    # NumPy declares the buffer protocol to type checkers only from Python 3.12 on.
+    Buffer: TypeAlias = _Buffer | Any
+
+_HOLDS_OBJECTS = (
+    "the array holds pointers to Python objects, which mean nothing to a peer; "
+    "convert it to a type of fixed size, or serialize it"
+)
+
+
+def flat_view(buffer: Buffer) -> memoryview:
+    """Return the memory of any contiguous buffer as bytes, without a copy."""
+    try:
+        if type(buffer) is memoryview:
+            return _flatten(buffer)
+        if hasattr(buffer, "__array_interface__") and hasattr(buffer, "dtype"):
+            return _flatten_array(buffer)
+        return _raw(buffer)
+    except BufferError:
+        raise ValueError(
+            "the buffer is not contiguous; pass a contiguous copy, "
+            "such as numpy.ascontiguousarray(array)"
+        ) from None
+
+
+def _raw(buffer: Any) -> memoryview:
+    try:
+        # Unlike memoryview.cast, this takes Fortran order.
+        return PickleBuffer(buffer).raw()
+    except TypeError:
+        remedy = (
+            "; for a tensor on the CPU, pass tensor.numpy()" if hasattr(buffer, "numpy") else ""
+        )
+        raise TypeError(
+            f"expected a buffer such as bytes, bytearray, mmap or a NumPy array, "
+            f"not {type(buffer).__name__}{remedy}"
+        ) from None
+
+
+def _flatten(view: memoryview) -> memoryview:
+    # _raw would hold an export of the view itself, and before Python 3.13 the garbage collector
+    # crashes on a cycle that has both, such as a traceback's.
+    if view.format == "O":
+        raise TypeError(_HOLDS_OBJECTS)
+    if not view.nbytes:
+        return memoryview(b"" if view.readonly else bytearray())
+    if view.c_contiguous:
+        return view.cast("B")
+    if not view.f_contiguous or len(whole := _raw(view.obj)) != view.nbytes:
+        raise BufferError
+    return whole.toreadonly() if view.readonly else whole
+
+
+def _flatten_array(array: Any) -> memoryview:
+    if array.dtype.hasobject:
+        raise TypeError(_HOLDS_OBJECTS)
+    try:
+        return _raw(array)
+    except ValueError:
+        # The buffer protocol has no name for some types, such as datetime64.
+        return _raw(array.view(f"V{array.dtype.itemsize}"))
