@@ -2,7 +2,7 @@
 
     python grpc_greeter.py [HOST]    both ends, in this process, on a local address
 
-It compiles grpc_greeter.proto as it starts: pip install 'anyrdma[grpc]' grpcio-tools
+It compiles grpc_greeter.proto as it starts: pip install '.[grpc]' grpcio-tools
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python http_client.py [HOST]    both ends, on a local address (default 127.0.0.1)
 
-It needs the http extra: pip install 'anyrdma[http]'
+It needs the http extra: pip install '.[http]'
 """
 
 import argparse
