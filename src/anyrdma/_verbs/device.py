@@ -38,7 +38,7 @@ class VerbsDevice:
     pins_memory = True
 
     def __init__(self, context: Context, report: Callable[[VerbsDevice, Fault], None]) -> None:
-        device = context.query_device()
+        device = context._attributes()
         ports = [context.query_port(port + 1, gids=False) for port in range(device.phys_port_cnt)]
         iwarp = context.is_iwarp
         self.context = context

@@ -132,12 +132,7 @@ class Context:
             ports=ports,
         )
 
-    def query_device(self) -> DeviceAttributes:
-        """Return the limits that size a queue pair, under their C names.
-
-        They are ``max_qp_wr``, ``max_sge``, ``max_sge_rd``, ``max_cqe``, ``max_qp_rd_atom``,
-        ``max_qp_init_rd_atom``, ``atomic_cap`` and ``phys_port_cnt``. :meth:`info` says more.
-        """
+    def _attributes(self) -> DeviceAttributes:
         raw = self._raw_device()
         return DeviceAttributes(*(getattr(raw, field.name) for field in fields(DeviceAttributes)))
 
