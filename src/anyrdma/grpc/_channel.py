@@ -2,29 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import AsyncIterable, AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from typing import Any, Self, final
 
 import anyio
 import grpc.aio
-from anyio.abc import ByteStreamConnectable, TaskGroup
+from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 from grpc import ChannelConnectivity, Compression
 
-from . import _calls
-from ._calls import Deserializer, Serializer, feed, put_request
-from ._client_connection import ClientStream
-from ._deadlines import Deadlines
-from ._dialer import Dialer
-from ._headers import ACCEPT_ENCODING, CONTENT_TYPE, AnyMetadata, encode_metadata, encode_name
-from ._loops import scheduler
-from ._settings import DEFAULT_MAX_MESSAGE, DEFAULT_WINDOW, Limits, check_limits, encoding_for
-
-_FIELDS = [(b"te", b"trailers"), CONTENT_TYPE, ACCEPT_ENCODING]
-_USER_AGENT = (b"user-agent", b"grpc-python-anyrdma")
+from ._calls import Deserializer, Serializer
+from ._headers import encode_name
+from ._methods import Client, StreamStream, StreamUnary, UnaryStream, UnaryUnary
+from ._settings import DEFAULT_MAX_MESSAGE, DEFAULT_WINDOW, check_limits, encoding_for
 
 
 @final
@@ -34,23 +25,9 @@ class Channel(grpc.aio.Channel):
     It connects when the first call is made, and again whenever a call finds the connection gone.
     """
 
-    def __init__(
-        self,
-        connectable: ByteStreamConnectable,
-        tasks: TaskGroup,
-        limits: Limits,
-        authority: bytes,
-        encoding: bytes | None,
-    ) -> None:
-        self._tasks = tasks
-        self._limits = limits
-        self._authority = authority
-        self._encoding = encoding
-        self._closed = False
-        self._schedule = scheduler()
-        self._dialer = Dialer(connectable, limits, tasks)
-        self._deadlines = Deadlines()
-        tasks.start_soon(self._deadlines.run)
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._dialer = client.dialer
 
     def unary_unary(
         self,
@@ -59,7 +36,8 @@ class Channel(grpc.aio.Channel):
         response_deserializer: Deserializer | None = None,
         _registered_method: bool | None = False,
     ) -> grpc.aio.UnaryUnaryMultiCallable[Any, Any]:
-        return _UnaryUnary(self, method, request_serializer, response_deserializer)
+        """Return the callable for a method that has one request and one response."""
+        return UnaryUnary(self._client, method, request_serializer, response_deserializer)
 
     def unary_stream(
         self,
@@ -68,7 +46,8 @@ class Channel(grpc.aio.Channel):
         response_deserializer: Deserializer | None = None,
         _registered_method: bool | None = False,
     ) -> grpc.aio.UnaryStreamMultiCallable[Any, Any]:
-        return _UnaryStream(self, method, request_serializer, response_deserializer)
+        """Return the callable for a method that has one request and a stream of responses."""
+        return UnaryStream(self._client, method, request_serializer, response_deserializer)
 
     def stream_unary(
         self,
@@ -77,7 +56,8 @@ class Channel(grpc.aio.Channel):
         response_deserializer: Deserializer | None = None,
         _registered_method: bool | None = False,
     ) -> grpc.aio.StreamUnaryMultiCallable[Any, Any]:
-        return _StreamUnary(self, method, request_serializer, response_deserializer)
+        """Return the callable for a method that has a stream of requests and one response."""
+        return StreamUnary(self._client, method, request_serializer, response_deserializer)
 
     def stream_stream(
         self,
@@ -86,7 +66,8 @@ class Channel(grpc.aio.Channel):
         response_deserializer: Deserializer | None = None,
         _registered_method: bool | None = False,
     ) -> grpc.aio.StreamStreamMultiCallable[Any, Any]:
-        return _StreamStream(self, method, request_serializer, response_deserializer)
+        """Return the callable for a method that has a stream in each direction."""
+        return StreamStream(self._client, method, request_serializer, response_deserializer)
 
     def get_state(self, try_to_connect: bool = False) -> ChannelConnectivity:
         """Return the state of the connection, and start connecting if asked to."""
@@ -98,19 +79,19 @@ class Channel(grpc.aio.Channel):
         """Wait until the state is another than ``last_observed_state``."""
         await checkpoint()
         while self._dialer.state is last_observed_state:
-            self._check_open()
+            self._client.check_open()
             await self._dialer.changed.wait()
 
     async def channel_ready(self) -> None:
         """Try to connect until that succeeds."""
         await checkpoint()
         while self.get_state(try_to_connect=True) is not ChannelConnectivity.READY:
-            self._check_open()
+            self._client.check_open()
             await self._dialer.changed.wait()
 
     async def close(self, grace: float | None = None) -> None:
         """Take no more calls, and cancel those that are left after ``grace`` seconds."""
-        self._closed = True
+        self._client.closed = True
         try:
             with anyio.move_on_after(grace or 0):
                 await self._dialer.wait_for_calls()
@@ -125,128 +106,8 @@ class Channel(grpc.aio.Channel):
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise grpc.aio.UsageError("the channel is closed")
-
-    def _abandon(self, stream: ClientStream) -> None:
-        """Cancel a call that was dropped. A finalizer calls this, so it must not act itself."""
-        if stream.status is None:
-            self._schedule(partial(self._deadlines.watch, stream, -math.inf))
-
     def __repr__(self) -> str:
         return f"<anyrdma.grpc.Channel ({self._dialer.state.name})>"
-
-
-def _unchanged(message: bytes) -> bytes:
-    return message
-
-
-class _Method:
-    _call_type: type[_calls.Call]
-
-    def __init__(
-        self,
-        channel: Channel,
-        path: str,
-        serialize: Serializer | None,
-        deserialize: Deserializer | None,
-    ) -> None:
-        self._channel = channel
-        self._target = [
-            (b":path", encode_name("method", path)),
-            (b":authority", channel._authority),
-        ]
-        self._serialize = serialize or _unchanged
-        self._deserialize = deserialize or _unchanged
-
-    def _new_stream(
-        self,
-        metadata: AnyMetadata | None,
-        credentials: object,
-        wait_for_ready: bool | None,
-        compression: Compression | None,
-    ) -> ClientStream:
-        channel = self._channel
-        channel._check_open()
-        if credentials is not None:
-            raise ValueError("only grpcio can read its call credentials: pass a token as metadata=")
-        encoding = channel._encoding if compression is None else encoding_for(compression)
-        fields = [*_FIELDS, (b"grpc-encoding", encoding)] if encoding else [*_FIELDS]
-        custom = [] if metadata is None else encode_metadata(metadata)
-        if b"user-agent" not in dict(custom):
-            fields.append(_USER_AGENT)
-        return ClientStream(
-            channel._limits,
-            self._target,
-            fields + custom,
-            encoding,
-            wait_for_ready=bool(wait_for_ready),
-        )
-
-    def _start(self, stream: ClientStream, timeout: float | None, *, by_hand: bool = False) -> Any:
-        channel = self._channel
-        if timeout is not None:
-            if math.isnan(timeout):
-                raise ValueError("timeout must be a number of seconds, not NaN")
-            channel._deadlines.watch(stream, anyio.current_time() + timeout)
-        channel._dialer.submit(stream)
-        serialize = self._serialize if by_hand else None
-        return self._call_type(stream, serialize, self._deserialize, channel._abandon)
-
-
-class _OneRequest(_Method):
-    def __call__(
-        self,
-        request: Any,
-        *,
-        timeout: float | None = None,
-        metadata: AnyMetadata | None = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: Compression | None = None,
-    ) -> Any:
-        stream = self._new_stream(metadata, credentials, wait_for_ready, compression)
-        stream.spare_request = message = self._serialize(request)
-        put_request(stream, message)
-        stream.end()
-        return self._start(stream, timeout)
-
-
-class _ManyRequests(_Method):
-    def __call__(
-        self,
-        request_iterator: _calls.Requests | None = None,
-        timeout: float | None = None,
-        metadata: AnyMetadata | None = None,
-        credentials: grpc.CallCredentials | None = None,
-        wait_for_ready: bool | None = None,
-        compression: Compression | None = None,
-    ) -> Any:
-        if not isinstance(request_iterator, Iterable | AsyncIterable | None):
-            kind = type(request_iterator).__name__
-            raise TypeError(f"this method takes an iterable of requests, not one {kind}")
-        stream = self._new_stream(metadata, credentials, wait_for_ready, compression)
-        call = self._start(stream, timeout, by_hand=request_iterator is None)
-        if request_iterator is not None:
-            self._channel._tasks.start_soon(feed, stream, request_iterator, self._serialize)
-        return call
-
-
-class _UnaryUnary(_OneRequest, grpc.aio.UnaryUnaryMultiCallable):  # type: ignore[type-arg]
-    _call_type = _calls.UnaryUnaryCall
-
-
-class _UnaryStream(_OneRequest, grpc.aio.UnaryStreamMultiCallable):  # type: ignore[type-arg]
-    _call_type = _calls.UnaryStreamCall
-
-
-class _StreamUnary(_ManyRequests, grpc.aio.StreamUnaryMultiCallable):  # type: ignore[type-arg]
-    _call_type = _calls.StreamUnaryCall
-
-
-class _StreamStream(_ManyRequests, grpc.aio.StreamStreamMultiCallable):  # type: ignore[type-arg]
-    _call_type = _calls.StreamStreamCall
 
 
 @asynccontextmanager
@@ -279,7 +140,8 @@ async def open_channel(
     failure: BaseException | None = None
     try:
         async with anyio.create_task_group() as tasks:
-            channel = Channel(connectable, tasks, *settings)
+            client = Client(connectable, tasks, *settings)
+            channel = Channel(client)
             try:
                 yield channel
                 await channel.close()
@@ -287,8 +149,8 @@ async def open_channel(
                 failure = error  # If it is a group, trio hands back a copy.
                 raise
             finally:
-                channel._closed = True
-                channel._dialer.close()
+                client.closed = True
+                client.dialer.close()
                 tasks.cancel_scope.cancel()
     except BaseExceptionGroup as group:
         errors = [e for e in group.exceptions if not isinstance(e, anyio.get_cancelled_exc_class())]
