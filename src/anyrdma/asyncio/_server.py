@@ -75,9 +75,11 @@ class Server(asyncio.AbstractServer):
         return () if self._closed.is_set() else (self._address,)
 
     def get_loop(self) -> asyncio.AbstractEventLoop:
+        """Return the event loop that the server runs in."""
         return self._loop
 
     def is_serving(self) -> bool:
+        """Return whether the server has begun to accept connections, and is not closed."""
         return self._started.is_set() and not self._closed.is_set()
 
     async def start_serving(self) -> None:

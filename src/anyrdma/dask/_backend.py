@@ -30,27 +30,36 @@ _OPTIONS = Options(handshake_timeout=60)
 
 @final
 class Backend(registry.Backend):
-    """What the ``distributed.comm.backends`` entry point ``rdma`` names."""
+    """What the ``distributed.comm.backends`` entry point ``rdma`` names.
+
+    Dask calls its methods. In each, ``loc`` is an address without the ``rdma://``.
+    """
 
     def get_connector(self) -> Connector:
+        """Return what opens comms to ``rdma://`` addresses."""
         return _Connector()
 
     def get_listener(
         self, loc: str, handle_comm: Callable[..., Any], deserialize: bool, **connection_args: Any
     ) -> BaseListener:
+        """Return a listener, not yet started, that passes each new comm to ``handle_comm``."""
         return _Listener(loc, handle_comm, deserialize, **connection_args)
 
     def get_address_host(self, loc: str) -> str:
+        """Return the host in ``loc``."""
         return parse_host_port(loc)[0]
 
     def get_address_host_port(self, loc: str) -> tuple[str, int]:
+        """Return the host and the port in ``loc``."""
         return parse_host_port(loc)
 
     def resolve_address(self, loc: str) -> str:
+        """Return ``loc`` with an IP address in place of a host name."""
         host, port = parse_host_port(loc)
         return unparse_host_port(ensure_ip(host), port)
 
     def get_local_address_for(self, loc: str) -> str:
+        """Return the local IP address that the route to ``loc`` starts from."""
         return unparse_host_port(get_ip(ensure_ip(parse_host_port(loc)[0])))
 
 

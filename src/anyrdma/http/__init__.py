@@ -1,4 +1,4 @@
-"""An HTTP client over RDMA streams: a transport for httpx2. See ``docs/http.md``."""
+"""An HTTP client over RDMA streams: a transport for httpx2."""
 
 try:
     from ._transport import Transport
