@@ -2,25 +2,24 @@
 
 import json
 import os
-import runpy
 import signal
 import subprocess
 import sys
 import time
 import zlib
 from contextlib import asynccontextmanager, contextmanager, suppress
-from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
 import pytest
 from anyio.abc import SocketAttribute
+from example_helpers import EXAMPLES, load_example, run_example
 
 import anyrdma
 
 pytestmark = pytest.mark.anyio
 
-EXAMPLE = str(Path(__file__).parents[2] / "examples" / "weights_server.py")
+EXAMPLE = EXAMPLES / "weights_server.py"
 PAGES = 2048
 # Starting processes is most of what these tests cost, and the loop makes no difference to it.
 one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -54,7 +53,7 @@ def np():
 
 @pytest.fixture(scope="module")
 def example():
-    return SimpleNamespace(**runpy.run_path(EXAMPLE))
+    return load_example("weights_server")
 
 
 @pytest.fixture
@@ -125,9 +124,8 @@ def fate_of(process):
 
 
 def test_runs_both_ends_without_arguments(np):
-    output = subprocess.check_output([sys.executable, EXAMPLE], text=True, timeout=60)
     crc = zlib.crc32(np.arange(4096 * 1024, dtype="<f4"))
-    assert output.splitlines()[1:] == [
+    assert run_example("weights_server")[1:] == [
         f"cache: float32 (4096, 1024), CRC {crc:08x}",
         "cache: 4096 scattered pages match",
     ]
@@ -136,8 +134,7 @@ def test_runs_both_ends_without_arguments(np):
 @pytest.mark.host
 def test_runs_as_a_server_and_a_client_until_interrupted(host, source):
     with server_process(host, source, stderr=subprocess.PIPE) as (server, port):
-        command = [sys.executable, EXAMPLE, "client", host, str(port)]
-        lines = subprocess.check_output(command, text=True, timeout=60).splitlines()
+        lines = run_example("weights_server", "client", host, str(port))
         server.send_signal(signal.SIGINT)
         assert server.communicate(timeout=30) == ("", "")
         assert server.returncode == 0
