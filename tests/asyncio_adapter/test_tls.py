@@ -28,7 +28,7 @@ async def test_carries_data_both_ways_at_once_and_closes_cleanly(rdma, tls, targ
 
 
 @host
-async def test_extra_info(net, tls):
+async def test_a_tls_transport_tells_its_session_and_cannot_half_close(net, tls):
     (_, near), (_, far) = await secure_streams(net, tls)
     assert near.get_extra_info("sslcontext") is tls.client
     assert ("DNS", "service.test") in near.get_extra_info("peercert")["subjectAltName"]

@@ -57,7 +57,7 @@ async def test_a_paused_reader_pauses_the_writer(net):
     assert far.data == FLOOD
 
 
-async def test_write_buffer_limits(net):
+async def test_one_write_buffer_limit_implies_the_other(net):
     near, _ = await net.protocols()
     near.transport.set_write_buffer_limits(high=4000)
     assert near.transport.get_write_buffer_limits() == (1000, 4000)
@@ -172,7 +172,7 @@ async def test_text_is_refused(net):
         near.transport.write("text")
 
 
-async def test_extra_info(net):
+async def test_extra_info_gives_both_addresses_or_the_default(net):
     near, far = await net.protocols()
     assert near.transport.get_protocol() is near
     assert near.transport.get_extra_info("peername") == far.transport.get_extra_info("sockname")
@@ -181,7 +181,7 @@ async def test_extra_info(net):
     assert near.transport.get_extra_info("unknown", 7) == 7
 
 
-async def test_extra_info_about_rdma(rdma, target):
+async def test_extra_info_gives_the_provider_and_the_connection(rdma, target):
     near, _ = await rdma.protocols()
     assert isinstance(near.transport, asyncio.Transport)
     assert near.transport.get_extra_info("rdma_provider") == target.provider

@@ -42,7 +42,7 @@ async def comm_and_stream():
             await comm.close()
 
 
-async def test_a_small_message():
+async def test_a_small_message_is_the_same_bytes_in_both_directions():
     async with comm_and_stream() as (comm, stream):
         await comm.write("hi")
         assert await receive_exactly(stream, len(HELLO)) == HELLO
