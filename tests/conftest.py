@@ -1,5 +1,7 @@
 """Runs one suite on every target and event loop. See docs/lab.md."""
 
+import signal
+
 import pytest
 from targets import IN_LAB, Target, device_target, lab_targets, soft_target
 
@@ -18,6 +20,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    # A shell's background job ignores SIGINT, and would pass that on to the programs under test.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         if addresses := config.getoption("--rdma-address"):
             config.stash[TARGETS] = [device_target(address) for address in addresses]

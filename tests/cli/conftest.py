@@ -1,4 +1,3 @@
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -16,8 +15,6 @@ def start_command():
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            # A shell's background jobs inherit an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         stack.enter_context(process)
         stack.callback(process.kill)

@@ -54,8 +54,6 @@ async def main():
         await act(fabric)
 
 
-# A test run that was started in the background passes SIGINT on as ignored.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 anyio.run(main, backend=backend)
 """
 
