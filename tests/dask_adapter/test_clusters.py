@@ -27,18 +27,18 @@ def test_a_local_cluster_computes_and_survives_a_killed_worker(target):
 
 @pytest.mark.timeout(300)
 def test_the_commands_make_a_cluster():
-    quiet = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with ExitStack() as stack:
 
         def start(*arguments):
             process = stack.enter_context(
-                subprocess.Popen([*DASK, *arguments, *quiet], stderr=subprocess.PIPE, text=True)
+                subprocess.Popen([*DASK, *arguments, *local], stderr=subprocess.PIPE, text=True)
             )
             stack.callback(process.communicate)
             stack.callback(process.terminate)
             return process
 
-        scheduler = start("scheduler", "--protocol", "rdma", "--host", "127.0.0.1", "--port", "0")
+        scheduler = start("scheduler", "--protocol", "rdma", "--port", "0")
         address = next(line for line in scheduler.stderr if "Scheduler at:" in line).split()[-1]
         start("worker", address, "--nworkers", "2", "--nthreads", "1")
         assert run_job("join", address) == {"schemes": ["rdma"], "providers": ["soft"]}
