@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from targets import lab_targets
 
 JOB = [sys.executable, str(Path(__file__).with_name("job.py"))]
 DASK = [sys.executable, "-m", "dask"]
@@ -19,10 +20,16 @@ def run_job(*arguments):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.host
 def test_a_local_cluster_computes_and_survives_a_killed_worker(target):
-    if target.is_iwarp:
-        pytest.skip("the lab has time for one cluster, and the comms' tests cover iWARP")
     assert run_job("local", target.host) == {"schemes": ["rdma"], "providers": [target.provider]}
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.lab
+def test_a_local_cluster_does_the_same_on_rxe():
+    rxe, _ = lab_targets()
+    assert run_job("local", rxe.host) == {"schemes": ["rdma"], "providers": ["verbs"]}
 
 
 @pytest.mark.timeout(300)
