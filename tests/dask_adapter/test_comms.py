@@ -12,6 +12,7 @@ import anyio
 import dask.config
 import numpy
 import pytest
+from distributed import Scheduler, Worker
 from distributed.comm import CommClosedError, connect, listen
 from distributed.comm import utils as comm_utils
 from distributed.protocol import to_serialize
@@ -288,6 +289,16 @@ async def test_a_wildcard_listener_advertises_an_address_that_has_rdma(target, m
         comm = await connect(listener.contact_address, timeout=120)
         assert comm.extra_info["provider"] == target.provider
         await comm.close()
+
+
+async def test_a_worker_advertises_its_address_on_the_route_to_the_scheduler(monkeypatch):
+    monkeypatch.setattr(comm_utils, "get_ip", lambda: "127.0.0.9")
+    quiet = {"dashboard_address": "127.0.0.1:0", "dashboard": False}
+    async with (
+        Scheduler(protocol="rdma", host="127.0.0.1", port=0, **quiet) as scheduler,
+        Worker(scheduler.address, **quiet) as worker,
+    ):
+        assert worker.address.startswith("rdma://127.0.0.1:")
 
 
 def test_importing_it_without_dask_names_the_extra():

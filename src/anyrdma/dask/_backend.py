@@ -13,10 +13,11 @@ import dask.config
 import psutil
 from anyio.abc import SocketAttribute
 from distributed.comm import registry
-from distributed.comm.addressing import parse_host_port, unparse_host_port
+from distributed.comm.addressing import get_address_host, parse_host_port, unparse_host_port
 from distributed.comm.core import BaseListener, CommClosedError, Connector, FatalCommClosedError
 from distributed.comm.utils import ensure_concrete_host
 from distributed.utils import ensure_ip, get_ip
+from distributed.worker import Worker
 
 from .. import Options, RdmaAttribute, RdmaListener, UnsupportedError, choose_provider
 from ._comm import PREFIX, RdmaComm, uri
@@ -108,7 +109,7 @@ class _Listener(BaseListener):
         self._handler = handler
         self._deserialize = deserialize
         self._allow_offload = allow_offload
-        self._default_host = default_host
+        self._default_host = default_host or _host_towards_scheduler(handler)
         self._accepting: anyio.CancelScope | None = None
 
     async def start(self) -> None:
@@ -162,6 +163,15 @@ class _Listener(BaseListener):
     def contact_address(self) -> str:
         host, port = self.get_host_port()
         return uri((ensure_concrete_host(host, self._default_host), port))
+
+
+def _host_towards_scheduler(handler: object) -> str | None:
+    """A worker passes this as ``default_host`` to tcp:// and tls://, but to no other scheme."""
+    worker = getattr(handler, "__self__", None)
+    if not isinstance(worker, Worker):
+        return None
+    host: str = get_ip(get_address_host(worker.scheduler.address))
+    return host
 
 
 async def _host_on_a_device(usual: str) -> str:
