@@ -138,7 +138,7 @@ def coverage(session: nox.Session) -> None:
     measure = [python_of(session), "-m", "coverage", "run", "-m", "pytest", "-q"]
     session.run(*measure)
     prepare_for_lab(session)
-    # These reach what only a device can. The rest would double the time, and add next to nothing.
+    # These reach most of what only a device can, in under half the time of the whole suite.
     on_devices = ["tests/verbs", "tests/lowlevel", "tests/core", "tests/cli"]
     session.run(
         *("lab/rdma-lab", "--timeout", "2400", "--out", folder, "--"),
