@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -75,23 +76,28 @@ class Events:
     def __init__(self):
         self.fd = os.eventfd(0, os.EFD_SEMAPHORE | os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self.items = deque()
+        # The provider calls from several threads, and the kernel changes count and queue as one.
+        self._lock = threading.Lock()
 
     def put(self, item):
-        self.items.append(item)
-        os.eventfd_write(self.fd, 1)
+        with self._lock:
+            self.items.append(item)
+            os.eventfd_write(self.fd, 1)
 
     def get(self):
-        try:
-            os.eventfd_read(self.fd)
-        except BlockingIOError:
-            ffi.errno = errno.EAGAIN
-            return None
-        return self.items.popleft()
+        with self._lock:
+            try:
+                os.eventfd_read(self.fd)
+            except BlockingIOError:
+                ffi.errno = errno.EAGAIN
+                return None
+            return self.items.popleft()
 
     def discard(self, unwanted):
-        for item in [item for item in self.items if unwanted(item)]:
-            os.eventfd_read(self.fd)
-            self.items.remove(item)
+        with self._lock:
+            for item in [item for item in self.items if unwanted(item)]:
+                os.eventfd_read(self.fd)
+                self.items.remove(item)
 
     def close(self):
         os.close(self.fd)
