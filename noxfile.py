@@ -107,8 +107,9 @@ def lab(session: nox.Session) -> None:
     """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
     session.install("-e", WITH_EXTRAS, *group("test"))
     prepare_for_lab(session)
+    # Each test has its own limit. This one is for a dead guest: a busy host can double the run.
     session.run(
-        *("lab/rdma-lab", "--timeout", "1320", "--", python_of(session)),
+        *("lab/rdma-lab", "--timeout", "2400", "--", python_of(session)),
         *("-m", "pytest", "--timeout=180", *session.posargs),
         external=True,
     )
