@@ -1,13 +1,23 @@
 """RDMA for Python with structured concurrency."""
 
-from ._core.accepting import Acceptor, IncomingConnection
-from ._core.addressing import ProviderChoice, choose_provider
-from ._core.batches import Batch
-from ._core.connecting import OutgoingConnection
-from ._core.connection import Connection, RdmaAttribute
-from ._core.domain import Domain
-from ._core.out_of_band import PreparedConnection, exchange_endpoints
-from ._core.work import PendingWork
+from ._core.connections.batches import Batch
+from ._core.connections.connection import Connection, RdmaAttribute
+from ._core.connections.requests import (
+    CompareSwapWorkRequest,
+    FetchAddWorkRequest,
+    ReadWorkRequest,
+    ReceiveWorkRequest,
+    SendWorkRequest,
+    WorkRequest,
+    WriteWorkRequest,
+)
+from ._core.connections.work import PendingWork
+from ._core.memory.domain import Domain
+from ._core.memory.regions import GatherElement, MemoryRegion, ScatterElement
+from ._core.setup.accepting import Acceptor, IncomingConnection
+from ._core.setup.addressing import ProviderChoice, choose_provider
+from ._core.setup.connecting import OutgoingConnection
+from ._core.setup.out_of_band import PreparedConnection, exchange_endpoints
 from ._fabric import Fabric, connect, listen, open_fabric
 from ._model.completions import Message, WorkCompletion, WorkStatus
 from ._model.devices import (
@@ -24,16 +34,7 @@ from ._model.endpoint import Endpoint
 from ._model.errors import ConnectionRejectedError, RdmaError, UnsupportedError, WorkError
 from ._model.flags import Access, Capability
 from ._model.options import Options
-from ._model.regions import GatherElement, MemoryRegion, RemoteMemoryRegion, ScatterElement
-from ._model.requests import (
-    CompareSwapWorkRequest,
-    FetchAddWorkRequest,
-    ReadWorkRequest,
-    ReceiveWorkRequest,
-    SendWorkRequest,
-    WorkRequest,
-    WriteWorkRequest,
-)
+from ._model.remote_region import RemoteMemoryRegion
 from ._model.statistics import ConnectionStatistics, StreamStatistics
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream

@@ -10,30 +10,30 @@ from anyio import ConnectionFailed
 from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 
-from ._core.accepting import Acceptor
-from ._core.addressing import (
+from ._core.connections.connection import new_connection
+from ._core.connections.queue_pair import ManagedQueuePair
+from ._core.connections.settings import check_settings
+from ._core.memory.domain import Domain
+from ._core.running.runtime import Runtime, open_runtime
+from ._core.setup.accepting import Acceptor
+from ._core.setup.addressing import (
     Host,
     check_address,
     find_device,
     places_to_listen,
     provider_setting,
 )
-from ._core.connecting import OutgoingConnection, Way, check_local_host, find_route, ways_to
-from ._core.connection import new_connection
-from ._core.domain import Domain
-from ._core.out_of_band import PreparedConnection, prepare
-from ._core.queue_pair import ManagedQueuePair
-from ._core.runtime import Runtime, open_runtime
-from ._core.settings import check_settings
+from ._core.setup.connecting import OutgoingConnection, Way, check_local_host, find_route, ways_to
+from ._core.setup.out_of_band import PreparedConnection, prepare
 from ._model.errors import ConnectionRejectedError
 from ._model.fields import seconds
 from ._model.options import Options
-from ._scopes import scope
 from ._stream.accept_queue import AcceptQueue
 from ._stream.closing import RememberingAcceptQueue, closing_all
 from ._stream.handshake import connect_stream
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
+from ._util.scopes import scope
 
 _T = TypeVar("_T")
 

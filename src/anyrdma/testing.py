@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import SocketAttribute
 
 from . import Connection, Options, RdmaStream, open_fabric
-from ._scopes import scope
+from ._util.scopes import scope
 
 __all__ = ["connection_pair", "stream_pair"]
 

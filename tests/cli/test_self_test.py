@@ -9,9 +9,9 @@ from click.testing import CliRunner
 
 import anyrdma
 from anyrdma import LinkLayer, ReadWorkRequest, Transport, WriteWorkRequest
-from anyrdma import _interfaces as interfaces
 from anyrdma._cli import checks, self_test
 from anyrdma._cli.app import app
+from anyrdma._util import interfaces as interfaces
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ from dataclasses import replace
 import anyio
 from anyio.lowlevel import checkpoint
 
-from anyrdma._core.pump import Pump
-from anyrdma._core.runtime import _running_loop
-from anyrdma._core.signals import Signal
+from anyrdma._core.running.pump import Pump
+from anyrdma._core.running.runtime import _running_loop
+from anyrdma._util.signals import Signal
 
 #: The length of a spin. A checkpoint takes one unit, unless a test says otherwise.
 SPIN = 10

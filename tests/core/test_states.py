@@ -2,7 +2,7 @@
 
 import pytest
 
-from anyrdma._core.states import TRANSITIONS, State, Trigger
+from anyrdma._core.connections.states import TRANSITIONS, State, Trigger
 
 each_state = pytest.mark.parametrize("state", State, ids=lambda state: state.name)
 

@@ -9,7 +9,7 @@ import anyio
 import pytest
 import trio.testing
 
-from anyrdma._core.timers import Timers
+from anyrdma._util.timers import Timers
 
 pytestmark = pytest.mark.anyio
 

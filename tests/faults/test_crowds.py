@@ -15,7 +15,7 @@ from stream_helpers import KIB, assert_joined, listening
 from targets import IN_LAB
 
 from anyrdma import Options, open_fabric
-from anyrdma._core import listening as listening_module
+from anyrdma._core.setup import listening as listening_module
 from anyrdma._stream.wire import Greeting
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lengthy]

@@ -10,7 +10,7 @@ import anyio
 import pytest
 
 from anyrdma import Options
-from anyrdma._core import pump
+from anyrdma._core.running import pump
 from anyrdma.testing import connection_pair, stream_pair
 
 pytestmark = pytest.mark.lengthy

@@ -9,7 +9,7 @@ from anyio.abc import SocketAttribute
 from stream_helpers import assert_joined, listening
 
 from anyrdma import ConnectionRejectedError, open_fabric
-from anyrdma._model import peer_log
+from anyrdma._util import peer_log
 
 pytestmark = pytest.mark.anyio
 

@@ -45,7 +45,7 @@ async def test_a_connection_that_gives_up_closing_warns(caplog):
 
 async def test_silent_clients_leave_descriptors_for_the_program(monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda which: (16, 16))
-    monkeypatch.setattr("anyrdma._core.listening._PATIENCE_IN_A_CROWD", 0.2)
+    monkeypatch.setattr("anyrdma._core.setup.listening._PATIENCE_IN_A_CROWD", 0.2)
     async with open_fabric("soft") as fabric:
         listener = await fabric.listen("127.0.0.1", 0, Options(handshake_timeout=3600))
         port = listener.extra(SocketAttribute.local_port)

@@ -16,7 +16,7 @@ from stand_in_tensors import CUDA, CudaArray, Tensor
 from strict_double.native import failing, ffi
 
 from anyrdma import Access, RdmaError, UnsupportedError
-from anyrdma._core import cuda
+from anyrdma._core.memory import cuda
 from anyrdma._verbs.objects.library import load
 
 pytestmark = pytest.mark.anyio

@@ -20,7 +20,7 @@ from anyrdma import (
     SendWorkRequest,
     WriteWorkRequest,
 )
-from anyrdma._core.cuda import CudaMemory
+from anyrdma._core.memory.cuda import CudaMemory
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lab]
 

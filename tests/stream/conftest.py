@@ -1,6 +1,6 @@
 import pytest
 
-from anyrdma._core import budget
+from anyrdma._core.running import budget
 
 
 @pytest.fixture

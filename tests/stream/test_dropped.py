@@ -6,7 +6,7 @@ import pytest
 from anyio.abc import SocketAttribute
 
 from anyrdma import RdmaAttribute, open_fabric
-from anyrdma._core import runtime
+from anyrdma._core.running import runtime
 
 pytestmark = pytest.mark.anyio
 

@@ -26,8 +26,8 @@ from stream_helpers import (
 )
 
 from anyrdma import Options
-from anyrdma._core import budget
-from anyrdma._core.domain import Domain
+from anyrdma._core.memory.domain import Domain
+from anyrdma._core.running import budget
 from anyrdma._stream import wire
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("ample_locked_memory")]

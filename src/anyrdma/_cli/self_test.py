@@ -11,7 +11,7 @@ import anyio
 import anyrdma
 from anyrdma import DeviceInfo, LinkLayer, PortInfo, PortState, Transport
 
-from .._interfaces import local_addresses
+from .._util.interfaces import local_addresses
 from .findings import Finding, Status
 from .trial import CHECK, Trial
 

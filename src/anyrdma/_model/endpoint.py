@@ -6,11 +6,11 @@ import struct
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from .._buffers import flat_view
+from .._util.buffers import flat_view
 from .fields import unpack_record, unsigned
 
 if TYPE_CHECKING:
-    from .._buffers import Buffer
+    from .._util.buffers import Buffer
 
 _FORMAT = struct.Struct(">2sBxIIHH16s")
 _MAGIC = b"EP"

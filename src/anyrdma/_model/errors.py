@@ -10,7 +10,7 @@ from anyio import BrokenResourceError
 from .completions import WorkStatus
 
 if TYPE_CHECKING:
-    from .requests import WorkRequest
+    from .._core.connections.requests import WorkRequest
 
 
 class RdmaError(OSError):

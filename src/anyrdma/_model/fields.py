@@ -7,11 +7,11 @@ from contextlib import suppress
 from operator import index
 from typing import TYPE_CHECKING, Any
 
-from .._buffers import flat_view
-from .._scalars import plain
+from .._util.buffers import flat_view
+from .._util.scalars import plain
 
 if TYPE_CHECKING:
-    from .._buffers import Buffer
+    from .._util.buffers import Buffer
 
 
 def integer(name: str, value: int) -> int:

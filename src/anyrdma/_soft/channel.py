@@ -6,8 +6,8 @@ import socket
 from collections.abc import Callable, Sequence
 from typing import Final
 
-from .._model.forking import blank, tell_of_forks
 from .._model.provider import LinkEvent, QueuePair
+from .._util.forking import blank, tell_of_forks
 
 _SOCKETS_PER_FETCH: Final = 64
 

@@ -16,8 +16,8 @@ from select import EPOLLIN
 from typing import Final
 
 from .._model.addresses import Address
-from .._model.peer_log import logger
 from .._model.provider import LinkChange, LinkEvent
+from .._util.peer_log import logger
 from .device import SoftDevice
 from .link import SoftLink
 from .sockets import address_of, socket_address, system_error

@@ -8,17 +8,17 @@ from logging import ERROR, INFO, WARNING
 
 from anyio import ClosedResourceError
 
-from .._core.addressing import sole_device
-from .._core.domain import Domain
-from .._core.listening import ListeningPort, Request, descriptor_share
-from .._core.reactor import Reactor
-from .._core.runtime import Runtime
-from .._core.settings import queue_shape
-from .._core.signals import WaitingLine
+from .._core.connections.settings import queue_shape
+from .._core.memory.domain import Domain
+from .._core.running.reactor import Reactor
+from .._core.running.runtime import Runtime
+from .._core.setup.addressing import sole_device
+from .._core.setup.listening import ListeningPort, Request, descriptor_share
 from .._model.addresses import Address
 from .._model.errors import RdmaError
 from .._model.options import Options
-from .._model.peer_log import logger
+from .._util.peer_log import logger
+from .._util.signals import WaitingLine
 from .driver import StreamDriver
 from .handshake import Handshake
 from .sizes import queue_depths

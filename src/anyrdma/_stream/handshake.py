@@ -10,13 +10,13 @@ import errno
 from collections.abc import Callable
 from typing import Final
 
-from .._core.connecting import Way, connect, find_route
-from .._core.domain import Domain
-from .._core.listening import Request
-from .._core.patience import Countdown
-from .._core.queue_pair import ManagedQueuePair
-from .._core.runtime import Runtime
-from .._core.states import State
+from .._core.connections.patience import Countdown
+from .._core.connections.queue_pair import ManagedQueuePair
+from .._core.connections.states import State
+from .._core.memory.domain import Domain
+from .._core.running.runtime import Runtime
+from .._core.setup.connecting import Way, connect, find_route
+from .._core.setup.listening import Request
 from .._model.errors import RdmaError
 from .._model.options import Options
 from .driver import StreamDriver

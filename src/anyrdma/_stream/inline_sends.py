@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from .._core.queues import Reservation
+from .._core.connections.queues import Reservation
 from .._model.provider import Completion
 from .byte_queue import Chunk, joined
 from .send_ring import NO_ROOM

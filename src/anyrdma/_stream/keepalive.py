@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Final
 
-from .._core.queue_pair import ManagedQueuePair
-from .._core.queues import Reservation
-from .._core.states import State
+from .._core.connections.queue_pair import ManagedQueuePair
+from .._core.connections.queues import Reservation
+from .._core.connections.states import State
 from .._model.provider import WRITE, Operation
 
 #: A zero-length WRITE needs no receive, and fails if the peer's device is silent. Its key is not

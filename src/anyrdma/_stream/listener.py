@@ -13,7 +13,7 @@ from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
 from anyio.abc import Listener, TaskGroup
 from anyio.lowlevel import checkpoint
 
-from .._core.runtime import Runtime
+from .._core.running.runtime import Runtime
 from .accept_queue import AcceptQueue
 from .stream import RdmaStream
 

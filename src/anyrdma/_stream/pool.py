@@ -10,11 +10,11 @@ from collections.abc import Callable
 from mmap import mmap
 from typing import Any, Final, cast
 
-from .._core.private_memory import register_pages
-from .._core.queue_pair import ManagedQueuePair
-from .._core.states import State
-from .._model.peer_log import logger
-from .._model.regions import MemoryRegion
+from .._core.connections.private_memory import register_pages
+from .._core.connections.queue_pair import ManagedQueuePair
+from .._core.connections.states import State
+from .._core.memory.regions import MemoryRegion
+from .._util.peer_log import logger
 from .sizes import DATA_OFFSET, grown_memory
 from .wire import HEADER_SIZE
 

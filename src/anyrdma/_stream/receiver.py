@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Final
 
-from .._core.interrupts import defers_ctrl_c
-from .._core.queue_pair import Handler, ManagedQueuePair
+from .._core.connections.queue_pair import Handler, ManagedQueuePair
+from .._util.interrupts import defers_ctrl_c
 from .byte_queue import ByteQueue, Chunk
 from .pool import BufferPool, MessageBuffer
 from .protocol import StreamProtocol

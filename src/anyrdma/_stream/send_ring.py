@@ -10,8 +10,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Final
 
-from .._core.queue_pair import Handler
-from .._core.queues import Reservation
+from .._core.connections.queue_pair import Handler
+from .._core.connections.queues import Reservation
 from .._model.provider import SEND, Completion
 from .byte_queue import Chunk
 from .pool import BufferPool, MessageBuffer

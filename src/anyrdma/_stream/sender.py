@@ -11,9 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final
 
-from .._core.interrupts import defers_ctrl_c
-from .._core.queue_pair import ManagedQueuePair
-from .._core.queues import Reservation
+from .._core.connections.queue_pair import ManagedQueuePair
+from .._core.connections.queues import Reservation
+from .._util.interrupts import defers_ctrl_c
 from .byte_queue import ByteQueue, Chunk, joined
 from .inline_sends import InlineSends
 from .protocol import PROMISED_WINDOW, StreamProtocol

@@ -17,16 +17,16 @@ from anyio import (
 )
 from anyio.abc import ByteStream
 
-from .._buffers import flat_view
-from .._core.connection import RdmaAttribute
-from .._core.runtime import Stage, close_after_block
-from .._model.regions import MemoryRegion
+from .._core.connections.connection import RdmaAttribute
+from .._core.memory.regions import MemoryRegion
+from .._core.running.runtime import Stage, close_after_block
 from .._model.statistics import StreamStatistics
+from .._util.buffers import flat_view
 from .driver import StreamDriver
 from .flushing import flush
 
 if TYPE_CHECKING:
-    from .._buffers import Buffer
+    from .._util.buffers import Buffer
 
 
 def _view_of(buffer: Buffer) -> memoryview:

@@ -11,8 +11,8 @@ from contextlib import AsyncExitStack
 import anyio
 
 from .. import Options
-from .._scalars import plain
-from .._scopes import scope
+from .._util.scalars import plain
+from .._util.scopes import scope
 from ..transfer import open_agent
 from ..transfer._nics import Host, RailNames
 from . import _launcher as launcher

@@ -11,8 +11,8 @@ from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 from grpc import ChannelConnectivity, Compression
 
-from .._scalars import plain
-from .._scopes import scope
+from .._util.scalars import plain
+from .._util.scopes import scope
 from ._calls import Deserializer, Serializer
 from ._headers import encode_name
 from ._interception import sort_interceptors

@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._tensors import view_at
+from .._util.tensors import view_at
 
 #: NumPy costs less for each call than PyTorch, and starts no threads. Its float16 is slow, though.
 _IN_NUMPY = {

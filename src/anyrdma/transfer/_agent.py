@@ -21,7 +21,7 @@ from .. import (
     choose_provider,
     open_fabric,
 )
-from .._scopes import scope
+from .._util.scopes import scope
 from ._changes import Changes
 from ._describing import describe
 from ._errors import ProtocolError

@@ -10,8 +10,8 @@ from operator import index
 from traceback import clear_frames
 from typing import Any, final
 
-from .._buffers import flat_view, is_numpys
-from .._tensors import find_tensor, is_tensor, view_at
+from .._util.buffers import flat_view, is_numpys
+from .._util.tensors import find_tensor, is_tensor, view_at
 from ._arrays import Arrays, Buffer, Paging, Spec, Structure, label
 
 _ONE_BUFFER = (bytes, bytearray, memoryview, array, str)

@@ -25,7 +25,7 @@ from .. import (
     choose_provider,
     devices,
 )
-from .._interfaces import local_addresses
+from .._util.interfaces import local_addresses
 from ._pools import Pool
 from ._wire import MOST_NICS, Network, NicTerms
 

@@ -11,7 +11,7 @@ import anyio
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
-from .._buffers import flat_view
+from .._util.buffers import flat_view
 from . import _wire as wire
 from ._borrowing import Borrower
 from ._describing import describe

@@ -9,10 +9,10 @@ from functools import partial
 from operator import index
 from typing import TYPE_CHECKING, Any
 
-from ..._buffers import flat_view
 from ..._model.fields import unsigned
 from ..._model.flags import Access
-from ..._model.regions import RemoteMemoryRegion
+from ..._model.remote_region import RemoteMemoryRegion
+from ..._util.buffers import flat_view
 from . import abi
 from .context import Context
 from .failures import failed, pinning_failed
@@ -20,7 +20,7 @@ from .library import load
 from .resource import Resource
 
 if TYPE_CHECKING:
-    from ..._buffers import Buffer
+    from ..._util.buffers import Buffer
 
 WRITING = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_ATOMIC
 _REMEDIES = {

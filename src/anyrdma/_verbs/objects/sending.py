@@ -12,7 +12,7 @@ from typing import Any
 from ..._model.errors import UnsupportedError
 from ..._model.fields import unsigned
 from ..._model.flags import Access, Capability
-from ..._model.regions import RemoteMemoryRegion
+from ..._model.remote_region import RemoteMemoryRegion
 from . import abi
 from .address_handle import Destination
 from .completions import Opcode

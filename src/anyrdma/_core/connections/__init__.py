@@ -1,0 +1,1 @@
+"""Queue pairs, and the work that is posted to them."""

@@ -1,0 +1,346 @@
+"""A link and its queue pair, from creation to destruction."""
+
+from __future__ import annotations
+
+import errno
+from collections.abc import Callable, Sequence
+from logging import ERROR, INFO, WARNING
+from typing import TypeAlias
+
+from anyio import BrokenResourceError, ClosedResourceError
+from anyio.lowlevel import checkpoint
+
+from ..._model.completions import WorkStatus
+from ..._model.errors import RdmaError, WorkError, unexpected
+from ..._model.options import Options
+from ..._model.provider import STATUS, WR_ID, Completion, Link, LinkChange, LinkEvent
+from ..._util.interrupts import defers_ctrl_c
+from ..._util.peer_log import logger
+from ..._util.signals import WaitingLine
+from ..memory.domain import Domain
+from ..running.reactor import Reactor
+from ..running.runtime import Runtime, Stage
+from .settings import queue_shape
+from .states import TRANSITIONS, State, Trigger
+
+Handler: TypeAlias = Callable[[Completion], None]
+Observer: TypeAlias = Callable[[State], None]
+
+
+class ManagedQueuePair:
+    """Dispatches a queue pair's completions by ``wr_id``, and ends it at the first fault.
+
+    ``states.py`` has its states. Ending destroys the queue pair *before* any observer is told, so
+    whoever learns of the end also knows that the device is done with every buffer.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        reactor: Reactor,
+        link: Link,
+        options: Options,
+        domain: Domain | None,
+        *,
+        depths: tuple[int, int] | None = None,
+        peer_private_data: bytes = b"",
+    ) -> None:
+        """Take over ``link``, even on failure. ``depths`` overrides the send and receive depth."""
+        self.runtime = runtime
+        self.reactor = reactor
+        self.link = link
+        self.options = options
+        self.peer_private_data = peer_private_data
+        self._owns_domain = domain is None
+        try:
+            runtime.check_open()
+            self.device = device = link.device
+            self.local_address = link.local_address
+            self.remote_address = link.remote_address
+            self.shape = queue_shape(options, device, depths)
+            self.pump = reactor.pump_for(device.channel)
+            self.domain = domain = domain or Domain(runtime, reactor, device)
+            domain._check_open()
+            if domain._device is not device:
+                raise ValueError(
+                    f"the domain is on {domain._device.name}, but the connection with "
+                    f"{self.remote_address} goes through {device.name}; open a domain there"
+                )
+            self.queue = link.create_queue_pair(domain._protection, self.shape)
+        except BaseException:
+            reactor.release(link)
+            if self._owns_domain and domain is not None:
+                domain._abort()
+            raise
+
+        self.state = State.CONNECTING
+        #: Why it ended, unless one side simply disconnected.
+        self.cause: BaseException | None = None
+        #: The id of the request whose failure is the cause.
+        self.failed_id: int | None = None
+        #: What to call when the request with each id succeeds.
+        self.expected: dict[int, Handler] = {}
+        #: How many of the send queue's clients have signalled requests in flight, and how many of
+        #: those need to hear at once when one completes. ``queues.py`` keeps these counts.
+        self.busy_senders = 0
+        self.waiting_senders = 0
+        self._waiters = waiters = WaitingLine()
+        self._observers: list[Observer] = [lambda state: waiters.notify_all()]
+        self._next_id = 1
+        self._was_established = False
+        #: What the link or a post reported. It is the cause unless the queue pair has a better.
+        self._reported: OSError | None = None
+        self._dispatching = False
+        self._poll_again = False
+        reactor.routes[link] = self._on_link_event
+        domain._users.add(self)
+        self.pump.add(self)
+        runtime.own(self, Stage.CONNECTIONS)
+
+    def observe(self, observer: Observer) -> None:
+        """Call ``observer`` with each new state. It sees up to two in which ``ended`` is true."""
+        self._observers.append(observer)
+
+    def stop_observing(self, observer: Observer) -> None:
+        if observer in self._observers:
+            self._observers.remove(observer)
+
+    async def wait_until(self, condition: Callable[[State], bool]) -> None:
+        """Wait for a state that meets ``condition``, as every ended one must."""
+        while not condition(self.state):
+            await self._waiters.wait()
+
+    def _advance(self, trigger: Trigger) -> None:
+        if (state := TRANSITIONS[self.state].get(trigger)) is not None:
+            self.state = state
+            # Completions may have landed between the latest poll and the fault. If sends have a
+            # queue of their own, the failure that caused a flush of the receives is also there.
+            self._poll_again |= state.failing
+            self._tell_observers()
+
+    def _tell_observers(self) -> None:
+        for observer in tuple(self._observers):
+            try:
+                observer(self.state)
+            except Exception:
+                logger.exception("cleaning up the %s failed unexpectedly", self)
+        if self.state is State.CLOSED:
+            self._observers.clear()
+
+    def take_ids(self, count: int) -> int:
+        """Return the first of ``count`` consecutive new ids."""
+        first = self._next_id
+        self._next_id = first + count
+        return first
+
+    def arm(self) -> None:
+        try:
+            if self.waiting_senders:
+                self.queue.arm()
+            else:
+                self.queue.arm_receives()
+        except BaseException as error:
+            self.contain(error)
+
+    @defers_ctrl_c
+    def reap(self, polled: Sequence[Completion] = ()) -> bool:
+        """Dispatch what the caller has polled, or else poll. Say whether there was anything.
+
+        If a handler calls this, the poll is put off until the present completions are dispatched.
+        """
+        if self._dispatching:
+            self._poll_again = True
+            return False
+        if self.state.ended:
+            return False
+        try:
+            completions = polled or (
+                self.queue.poll() if self.busy_senders else self.queue.poll_receives()
+            )
+            if completions:
+                self._dispatch(completions)
+            if self._poll_again:
+                self._finish_reaping()
+        except BaseException as error:
+            self.contain(error)
+            return True
+        return len(completions) > 0
+
+    def _finish_reaping(self) -> None:
+        while self._poll_again and not self.state.ended:
+            self._poll_again = False
+            failing = self.state.failing
+            self._dispatch(self.queue.poll())
+            if failing and not self.state.ended:
+                self.end(self.cause or self.queue.failure() or self._reported)
+
+    def _dispatch(self, completions: Sequence[Completion]) -> None:
+        self._dispatching = True
+        try:
+            for completion in completions:
+                if completion[STATUS]:
+                    self._note_failure(completion)
+                elif (handler := self.expected.pop(completion[WR_ID], None)) is not None:
+                    handler(completion)
+        finally:
+            self._dispatching = False
+
+    def _note_failure(self, completion: Completion) -> None:
+        wr_id, code, vendor_error, _, _ = completion
+        status = WorkStatus(code)
+        if status is WorkStatus.WR_FLUSH_ERR:
+            # A flush only shows that something else went wrong, so it is never the cause.
+            self._advance(Trigger.FLUSH)
+            return
+        if self.cause is None and not self.state.ended:
+            self.cause = WorkError(
+                f"{status.name}: {status.explanation}", status, vendor_error=vendor_error
+            )
+            self.failed_id = wr_id
+        self._advance(Trigger.FAIL)
+
+    def _on_link_event(self, event: LinkEvent) -> None:
+        try:
+            if event.change is LinkChange.ESTABLISHED:
+                self.peer_private_data = self.peer_private_data or event.private_data
+                self.establish()
+            elif event.change is LinkChange.ENDED:
+                if self.state.connecting and event.error is not None:
+                    self.end(event.error)
+                else:
+                    self.fail(event.error)
+        except BaseException as error:
+            self.contain(error)
+
+    def establish(self) -> None:
+        if self.state.connecting:
+            flushed = self.state is State.FLUSHED
+            self._was_established = True
+            self.local_address = self.link.local_address
+            self.remote_address = self.link.remote_address
+            self._advance(Trigger.ESTABLISH)
+            if flushed:
+                self.fail(None)
+
+    async def wait_established(self) -> None:
+        await self.wait_until(lambda state: not state.connecting)
+        if self.state.closed:
+            raise self.unusable()
+        if not self._was_established:
+            raise self.connection_error()
+
+    def fail(self, error: OSError | None) -> None:
+        """End, but only after dispatching all that has completed: it may be the peer's last."""
+        if not self.state.failing and error is not None and error.errno != errno.ENOTCONN:
+            self._reported = error
+        self._advance(Trigger.FAIL)
+        self.reap()
+
+    @defers_ctrl_c
+    def end(self, cause: BaseException | None = None) -> None:
+        """Destroy the queue pair now, with whatever it has not dispatched."""
+        if self.state.ended:
+            return
+        # The state changes first, so that nothing is posted again even if Ctrl-C strikes below.
+        self.state = TRANSITIONS[self.state][Trigger.DESTROY]
+        self.cause = cause
+        if cause is not None and self._was_established and not self.state.closed:
+            level = WARNING if getattr(cause, "errno", None) == errno.EPROTO else INFO
+            self.runtime.peer_log.log(
+                level, "the connection with %s broke: %s", self.remote_address, str(cause)
+            )
+        self.pump.remove(self)
+        self.domain._users.discard(self)
+        self.expected.clear()
+        try:
+            self.reactor.release(self.link)
+        finally:
+            self._tell_observers()
+
+    def interrupt(self, error: BaseException) -> None:
+        """End, because Ctrl-C or the like has left us unsure of what is in flight."""
+        self.end(RdmaError(f"{type(error).__name__} interrupted its work"))
+
+    def contain(self, error: BaseException) -> None:
+        """End because serving this queue pair raised ``error``, which goes no further if it can.
+
+        The caller may be working for other connections too. Only the likes of Ctrl-C are raised.
+        """
+        if not isinstance(error, Exception):
+            self.interrupt(error)
+            raise error
+        cause = unexpected(error)
+        self.runtime.peer_log.log(ERROR, "the %s failed: %s", str(self), str(cause), error=error)
+        self.end(cause)
+
+    def begin_closing(self) -> None:
+        self._advance(Trigger.CLOSE)
+
+    def give_up_closing(self) -> None:
+        """End, and say so in the log, since closing raises nothing."""
+        self.begin_closing()
+        if not self.state.ended:
+            self.runtime.peer_log.log(
+                WARNING,
+                "aborted the connection with %s, which did not confirm the last data within "
+                "Options.close_timeout (%g s)",
+                self.remote_address,
+                self.options.close_timeout,
+            )
+            self.end()
+
+    async def aclose(self) -> None:
+        """Close at once, as ``_abort`` does, but unpin large regions without blocking."""
+        try:
+            self.begin_closing()
+            self.end()
+            await (self.domain.aclose() if self._owns_domain else checkpoint())
+        finally:
+            self._abort()
+
+    @defers_ctrl_c
+    def _abort(self) -> None:
+        self.begin_closing()
+        self.end()
+        if self._owns_domain:
+            self.domain._abort()
+        self.runtime.disown(self)
+
+    def after_fork(self) -> None:
+        """Count as ended, without touching the queue pair, which is the parent's."""
+        self._observers.clear()
+        self._advance(Trigger.DESTROY)
+
+    @property
+    def reason(self) -> str:
+        return "the peer disconnected" if self.cause is None else str(self.cause)
+
+    def connection_error(self) -> BaseException:
+        """Return why it ended, as a socket would report it."""
+        return self.cause or ConnectionResetError(errno.ECONNRESET, self.reason)
+
+    def check_usable(self) -> None:
+        self.runtime.check_caller()
+        if self.state.closed or self.state.ended:
+            raise self.unusable()
+
+    def unusable(self) -> Exception:
+        """Return the error for a call that finds the queue pair closed or ended."""
+        self.runtime.check_caller()
+        if self.state.closed:
+            return ClosedResourceError("the connection is closed")
+        error = BrokenResourceError(
+            f"the connection with {self.remote_address} is broken: {self.reason}"
+        )
+        error.__cause__ = self.connection_error()
+        return error
+
+    def describe(self) -> str:
+        state = self.state
+        text = "closed" if state.closed else state.value
+        if state is State.BROKEN:
+            text += f" ({self.reason})"
+        return f"with {self.remote_address} on {self.device.name}, {text}"
+
+    def __str__(self) -> str:
+        return f"connection {self.describe()}"

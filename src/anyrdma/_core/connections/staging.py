@@ -1,0 +1,138 @@
+"""Finding registered memory for whatever is passed to ``send``, ``write`` and their like."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, Self, TypeAlias
+
+from anyio import ClosedResourceError
+
+from ..._model.flags import Access
+from ..memory.borrowing import borrow
+from ..memory.kinds import Memory
+from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
+from .bounce import LONGEST_COPY, BounceBuffer, Loan
+from .patience import wait_for_peer
+from .queue_pair import ManagedQueuePair
+
+if TYPE_CHECKING:
+    from ..._util.buffers import Buffer
+
+    Source: TypeAlias = Buffer | MemoryRegion | GatherElement
+    Destination: TypeAlias = Buffer | MemoryRegion | ScatterElement
+
+
+class LocalData:
+    """One call's source or destination. It holds the caller's buffer only inside its ``with``.
+
+    Making it cannot fail, so the caller can delete its argument before anything is raised.
+    """
+
+    __slots__ = ("_call", "_data", "incoming", "length", "memory")
+
+    length: int
+    #: Unregistered data, or else the part of a region.
+    memory: Memory | GatherElement | ScatterElement
+
+    def __init__(self, call: str, data: Source | Destination, *, incoming: bool = False) -> None:
+        self._call = call
+        self._data = data
+        self.incoming = incoming
+
+    def __enter__(self) -> Self:
+        try:
+            if isinstance(self._data, MemoryRegion | GatherElement | ScatterElement):
+                self.memory = self._element(self._data)
+                self.length = self.memory.length
+                return self
+            self.memory = memory = borrow(self._data)
+        finally:
+            del self._data
+        if self.incoming and not memory.writable:
+            memory.release()
+            raise ValueError(
+                f"{self._call}: the buffer is read-only; pass a bytearray, for instance"
+            )
+        self.length = memory.length
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if isinstance(self.memory, Memory):
+            self.memory.release()
+
+    def _element(
+        self, data: MemoryRegion | GatherElement | ScatterElement
+    ) -> GatherElement | ScatterElement:
+        if isinstance(data, MemoryRegion):
+            if self.incoming and not data._writable:
+                raise data._not_writable(self._call)
+            return data.scatter() if self.incoming else data.gather()
+        if isinstance(data, ScatterElement) != self.incoming:
+            role, maker = ("destination", "scatter") if self.incoming else ("source", "gather")
+            raise TypeError(
+                f"{self._call}: a {type(data).__name__} is no {role}; pass region.{maker}()"
+            )
+        return data
+
+
+class Staging:
+    """Lends each caller part of a region: of the bounce buffer, or else the data's own memory."""
+
+    def __init__(self, qp: ManagedQueuePair) -> None:
+        self._qp = qp
+        self._bounce: BounceBuffer | None = None
+        self._closing = False
+
+    @property
+    def waiting(self) -> int:
+        """How many calls wait for room in the bounce buffer."""
+        return 0 if self._bounce is None else self._bounce.waiting
+
+    async def drain(self) -> None:
+        """Take no more calls, and let those finish that only a full bounce buffer has held up."""
+        qp, bounce = self._qp, self._bounce
+        self._closing = True
+        if bounce is None or not bounce.delayed:
+            return
+        if not await wait_for_peer(
+            qp,
+            qp.options.close_timeout,
+            lambda: not bounce.delayed or qp.state.ended,
+            bounce.changed.wait,
+        ):
+            qp.give_up_closing()
+
+    @asynccontextmanager
+    async def place(self, local: LocalData) -> AsyncIterator[tuple[MemoryRegion, int]]:
+        """Yield a region, and the offset in it of the bytes that stand for ``local``."""
+        qp, memory, incoming = self._qp, local.memory, local.incoming
+        qp.check_usable()
+        if self._closing:
+            raise ClosedResourceError("the connection is closed")
+        if not isinstance(memory, Memory):
+            yield memory.region, memory.offset
+        elif memory.view is None or local.length > LONGEST_COPY:
+            # A source is registered read-only, so that pinning need not copy shared pages.
+            memory.writable = incoming
+            access = Access.LOCAL_WRITE if incoming else Access.NONE
+            region = await qp.domain._register(memory, access)
+            try:
+                yield region, 0
+            finally:
+                if region._domain is not None:
+                    await qp.domain._release(region)
+        else:
+            if self._bounce is None:
+                self._bounce = BounceBuffer(qp)
+            bounce, loan = self._bounce, Loan(local.length)
+            try:
+                await bounce.take(loan, incoming=incoming)
+                copy = bounce.region.buffer[loan.offset : loan.offset + local.length]
+                if not incoming:
+                    copy[:] = memory.view
+                yield bounce.region, loan.offset
+                if incoming:
+                    memory.view[:] = copy
+            finally:
+                bounce.put_back(loan)

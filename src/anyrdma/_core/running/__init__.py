@@ -1,0 +1,1 @@
+"""What keeps a fabric running: its runtime, its open providers and their pumps."""

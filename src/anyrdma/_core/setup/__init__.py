@@ -1,0 +1,1 @@
+"""The ways to set up a connection: connecting, listening and swapping endpoints."""

@@ -1,0 +1,185 @@
+"""From a host name to addresses, and from an address to a provider."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+
+import anyio
+from anyio.lowlevel import checkpoint
+
+from ..._model.addresses import Address
+from ..._model.errors import UnsupportedError
+from ..._model.fields import unsigned
+from ..._model.provider import Device, ProviderKind
+from ..._util.peer_log import logger
+from ..memory.domain import Domain
+from ..running.providers import by_name, fallback, preferred
+from ..running.reactor import Reactor
+from ..running.runtime import Runtime
+
+Host = str | ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def provider_setting(provider: str | None) -> str:
+    """Return the provider that the argument, or else the environment, asks for."""
+    source = "provider"
+    if provider is None:
+        source = "ANYRDMA_PROVIDER"
+        provider = os.environ.get(source, "").strip().lower() or "auto"
+    if provider not in ("auto", *by_name()):
+        raise ValueError(f"{source} must be 'auto', 'verbs' or 'soft', not {provider!r}")
+    return provider
+
+
+def check_address(host: Host, port: int) -> tuple[str, int]:
+    """Return the host's name and the port, if they could be an address."""
+    port = unsigned("port", port, 16)
+    if not isinstance(host, Host):
+        raise TypeError(f"host must be a string or an IP address, not {host!r}")
+    name = str(host)
+    if name.startswith("[") and name.endswith("]"):
+        name = name[1:-1]
+    if not name or ":" in name:
+        try:
+            ipaddress.IPv6Address(name)
+        except ValueError:
+            message = f"{name!r} is no host name or IP address; pass the port by itself"
+            raise ValueError(message) from None
+    return name, port
+
+
+async def resolve(host: Host, port: int) -> list[Address]:
+    """Return the addresses of ``host``, IPv4 first."""
+    name, port = check_address(host, port)
+    try:
+        literal = ipaddress.ip_address(name)
+    except ValueError:
+        pass
+    else:
+        await checkpoint()
+        return [Address(str(getattr(literal, "ipv4_mapped", None) or literal), port)]
+
+    try:
+        found = await anyio.getaddrinfo(name, port, type=socket.SOCK_STREAM)
+    except socket.gaierror as error:
+        raise socket.gaierror(error.errno, f"cannot resolve {name!r}: {error.strerror}") from None
+    addresses = dict.fromkeys(Address(str(entry[4][0]), port) for entry in found)
+    return sorted(addresses, key=lambda address: address.family != socket.AF_INET)
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderChoice:
+    """What :func:`choose_provider` returns."""
+
+    #: ``"verbs"`` or ``"soft"``.
+    provider: str
+    #: The RDMA device that the address is on or is routed through, if there is one.
+    device: str | None
+    #: Why, as a clause that can follow "because".
+    reason: str
+
+
+def _choose(setting: str, address: Address | None) -> ProviderChoice:
+    """Apply the ``auto`` rule. No address stands for the whole host."""
+    coverage = preferred().coverage(address)
+    if setting != "auto":
+        return ProviderChoice(setting, coverage.device, f"the provider is set to {setting}")
+    kind = fallback() if coverage.device is None else preferred()
+    return ProviderChoice(kind.name, coverage.device, coverage.reason)
+
+
+async def choose_provider(host: Host | None = None, provider: str | None = None) -> ProviderChoice:
+    """Say which provider a fabric would take for ``host``, or for this whole machine, and why.
+
+    :param provider: as for :func:`open_fabric`
+    """
+    setting = provider_setting(provider)
+    await checkpoint()
+    return _choose(setting, None if host is None else (await resolve(host, 0))[0])
+
+
+def _provider_for(runtime: Runtime, address: Address | None) -> ProviderKind:
+    if runtime.provider != "auto":
+        return by_name()[runtime.provider]
+    choice = _choose("auto", address)
+    kind = by_name()[choice.provider]
+    if kind is fallback() and not runtime.explained_fallback:
+        runtime.explained_fallback = True
+        logger.info("using the soft provider (iWARP over TCP), because %s", choice.reason)
+    return kind
+
+
+def reactor_for(runtime: Runtime, address: Address, domain: Domain | None) -> Reactor:
+    return runtime.reactor(_provider_for(runtime, address)) if domain is None else domain._reactor
+
+
+async def places_to_listen(
+    runtime: Runtime, host: Host | None, port: int, domain: Domain | None
+) -> list[tuple[Reactor, Address]]:
+    """Return each address that ``host`` stands for, with the reactor that is to listen there."""
+    if host is None or host == "":
+        addresses = await resolve("0.0.0.0", port) + await resolve("::", port)
+    else:
+        addresses = await resolve(host, port)
+    places = [(reactor_for(runtime, address, domain), address) for address in addresses]
+    if runtime.provider == "auto" and domain is None:
+        places += [
+            (other, address)
+            for reactor, address in places
+            if address.is_wildcard and (other := _other_reactor(runtime, reactor)) is not None
+        ]
+    await checkpoint()
+    runtime.check_open()
+    return places
+
+
+def _other_reactor(runtime: Runtime, chosen: Reactor) -> Reactor | None:
+    """Return who else listens on a wildcard, so that a peer is served whichever way it comes."""
+    if chosen.kind is not fallback():
+        return runtime.reactor(fallback())
+    # No device has an address yet, but one may get one. Until then nothing depends on them.
+    if preferred().device_names():
+        try:
+            return runtime.reactor(preferred())
+        except OSError as error:
+            logger.debug("a wildcard listener goes without the devices: %s", error)
+    return None
+
+
+async def find_device(
+    runtime: Runtime, name: str | None, host: Host | None
+) -> tuple[Reactor, Device]:
+    """Return the device with that name, or the one for that address, or else the first."""
+    if name is not None and host is not None:
+        raise ValueError("pass either device or address, not both")
+    address = None if host is None else (await resolve(host, 0))[0]
+    if address is not None and address.is_wildcard:
+        address = None
+    if name is not None and runtime.provider == "auto":
+        kind = fallback() if name in fallback().device_names() else preferred()
+    else:
+        kind = _provider_for(runtime, address)
+    reactor = runtime.reactor(kind)
+    if address is not None:
+        coverage = kind.coverage(address)
+        if (name := coverage.device) is None:
+            raise UnsupportedError(coverage.reason)
+    return reactor, reactor.provider.open_device(name)
+
+
+def sole_device(places: list[tuple[Reactor, Address]], domain: Domain | None) -> Device | None:
+    """Return the device that all who connect to ``places`` must use, if that is known already."""
+    if domain is not None:
+        return domain._device
+    devices = {_device_at(reactor, address) for reactor, address in places}
+    return devices.pop() if len(devices) == 1 else None
+
+
+def _device_at(reactor: Reactor, address: Address) -> Device | None:
+    if address.is_wildcard and len(reactor.kind.device_names()) > 1:
+        return None
+    name = reactor.kind.coverage(address).device
+    return None if name is None else reactor.provider.open_device(name)
