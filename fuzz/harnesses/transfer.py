@@ -2,11 +2,11 @@
 
 from contextlib import suppress
 
-from anyrdma.transfer import _wire as wire
-from anyrdma.transfer._arrays import Paging, Spec, Structure
+from anyrdma.transfer._arrays.layout import Paging, Spec, Structure
+from anyrdma.transfer._arrays.spans import LONGEST_PIECE, size_of, split
 from anyrdma.transfer._errors import ProtocolError
-from anyrdma.transfer._nics import pair_up
-from anyrdma.transfer._spans import LONGEST_PIECE, size_of, split
+from anyrdma.transfer._protocol import wire as wire
+from anyrdma.transfer._rails.nics import pair_up
 
 SPECS = [
     Spec(None, "float16", (2, 4), 16, 2, "C"),

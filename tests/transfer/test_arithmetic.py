@@ -3,9 +3,9 @@
 import random
 from typing import NamedTuple
 
-from anyrdma.transfer import _planning
-from anyrdma.transfer._arrays import Paging
-from anyrdma.transfer._spans import MOST_SPANS, Pieces, size_of, skip, split
+from anyrdma.transfer._arrays.layout import Paging
+from anyrdma.transfer._arrays.spans import MOST_SPANS, Pieces, size_of, skip, split
+from anyrdma.transfer._loans import planning as _planning
 
 
 def bytes_of(spans):

@@ -9,8 +9,9 @@ from anyio.lowlevel import checkpoint
 from transfer_helpers import KIB, MIB, noise
 
 from anyrdma import Connection, Domain
-from anyrdma.transfer import Pages, _wire
-from anyrdma.transfer._channel import Channel
+from anyrdma.transfer import Pages
+from anyrdma.transfer._protocol import wire as _wire
+from anyrdma.transfer._protocol.header_stream import Channel
 
 pytestmark = pytest.mark.anyio
 

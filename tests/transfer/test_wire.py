@@ -7,10 +7,10 @@ from itertools import pairwise
 
 import pytest
 
-from anyrdma.transfer import _wire as wire
-from anyrdma.transfer._arrays import Paging, Spec, Structure
+from anyrdma.transfer._arrays.layout import Paging, Spec, Structure
 from anyrdma.transfer._errors import ProtocolError
-from anyrdma.transfer._nics import pair_up
+from anyrdma.transfer._protocol import wire as wire
+from anyrdma.transfer._rails.nics import pair_up
 
 NICS = [wire.NicTerms(1, True, 128), wire.NicTerms(2, False, 16), wire.NicTerms(3, True, 258)]
 WEIGHT = Spec("wé", "bfloat16", (2, 3), 12, 2, "F")

@@ -1,7 +1,8 @@
 """Moving tensors between agents: the sender lends arrays, and the receiver READs them."""
 
 from ._agent import Agent, open_agent
-from ._arrays import Spec
+from ._arrays.describing import Pages
+from ._arrays.layout import Spec
 from ._blocking import (
     BlockingAgent,
     BlockingOffer,
@@ -9,11 +10,10 @@ from ._blocking import (
     BlockingPinned,
     open_blocking_agent,
 )
-from ._describing import Pages
 from ._errors import DeclinedError, WithdrawnError
+from ._loans.pins import Pinned
 from ._offer import Offer
 from ._peer import Peer
-from ._pins import Pinned
 
 __all__ = [
     "Agent",

@@ -22,15 +22,15 @@ from .. import (
     open_fabric,
 )
 from .._util.scopes import scope
+from ._arrays.describing import describe
 from ._changes import Changes
-from ._describing import describe
 from ._errors import ProtocolError
-from ._greeting import greet
-from ._link import Link
-from ._nics import SOFT, Devices, Host, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
+from ._loans.pins import Pinned, Pins
+from ._loans.session import Link
 from ._owner import Owner
 from ._peer import Peer
-from ._pins import Pinned, Pins
+from ._rails.greeting import greet
+from ._rails.nics import SOFT, Devices, Host, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
 
 logger = logging.getLogger("anyrdma")
 

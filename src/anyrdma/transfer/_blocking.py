@@ -16,11 +16,11 @@ from anyio.abc import AsyncResource
 
 from .. import Options
 from ._agent import Agent, open_agent
-from ._arrays import Spec
-from ._nics import Host, RailNames
+from ._arrays.layout import Spec
+from ._loans.pins import Pinned
 from ._offer import DEFAULT_MAX_BYTES, Offer
 from ._peer import Peer
-from ._pins import Pinned
+from ._rails.nics import Host, RailNames
 from ._threaded import Call, LoopThread, seconds_in
 
 _T = TypeVar("_T")

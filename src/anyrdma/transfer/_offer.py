@@ -8,12 +8,12 @@ from typing import Any, Self, final
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ._arrays import Arrays, Spec
-from ._borrowing import Borrowed, Borrower
-from ._describing import describe
-from ._matching import allocate, arrange, match
-from ._reading import read
-from ._wire import OfferBody
+from ._arrays.describing import describe
+from ._arrays.layout import Arrays, Spec
+from ._arrays.matching import allocate, arrange, match
+from ._loans.borrowing import Borrowed, Borrower
+from ._loans.reading import read
+from ._protocol.wire import OfferBody
 
 DEFAULT_MAX_BYTES = 1 << 30
 

@@ -12,13 +12,13 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from .._util.buffers import flat_view
-from . import _wire as wire
-from ._borrowing import Borrower
-from ._describing import describe
+from ._arrays.describing import describe
 from ._errors import ProtocolError
-from ._lending import Lender
-from ._link import Link
+from ._loans.borrowing import Borrower
+from ._loans.lending import Lender
+from ._loans.session import Link
 from ._offer import Offer
+from ._protocol import wire as wire
 
 logger = logging.getLogger("anyrdma")
 

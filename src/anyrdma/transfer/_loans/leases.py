@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .. import MemoryRegion, RdmaError
-from ._arrays import Buffer, Paging, extents_of, offset_of
-from ._nics import Device
-from ._pins import Pin
-from ._pools import lacks_memory
-from ._spans import LONGEST_COPY, Place, Span
+from ... import MemoryRegion, RdmaError
+from .._arrays.layout import Buffer, Paging, extents_of, offset_of
+from .._arrays.spans import LONGEST_COPY, Place, Span
+from .._rails.nics import Device
+from .._rails.pools import lacks_memory
+from .pins import Pin
 
 
 class Memory(NamedTuple):

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import anyio
 
-from .. import RdmaStream
-from . import _wire as wire
-from ._changes import Changes
-from ._errors import ProtocolError
+from ... import RdmaStream
+from .._changes import Changes
+from .._errors import ProtocolError
+from . import wire as wire
 
 #: A peer that reads its stream can never leave this much unsent, since offers need credit.
 _MOST_UNSENT = 2 * wire.CREDIT

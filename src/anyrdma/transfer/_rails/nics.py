@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 import anyio
 from anyio.abc import SocketAttribute
 
-from .. import (
+from ... import (
     Access,
     DeviceInfo,
     Domain,
@@ -25,9 +25,9 @@ from .. import (
     choose_provider,
     devices,
 )
-from .._util.interfaces import local_addresses
-from ._pools import Pool
-from ._wire import MOST_NICS, Network, NicTerms
+from ..._util.interfaces import local_addresses
+from .._protocol.wire import MOST_NICS, Network, NicTerms
+from .pools import Pool
 
 Host: TypeAlias = str | ipaddress.IPv4Address | ipaddress.IPv6Address
 RailNames: TypeAlias = Host | Iterable[Host] | None

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 
 import anyio
 
-from .. import Connection, MemoryRegion, RdmaError
-from . import _wire as wire
-from ._arrays import Arrays
-from ._borrowing import Borrowed, Borrower
-from ._errors import WithdrawnError
-from ._leases import Lease, Memory
-from ._pins import let_go
-from ._planning import Planner
-from ._pools import lacks_memory
-from ._rails import Rail
-from ._spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
+from ... import Connection, MemoryRegion, RdmaError
+from .._arrays.layout import Arrays
+from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
+from .._errors import WithdrawnError
+from .._protocol import wire as wire
+from .._rails.pools import lacks_memory
+from .._rails.rails import Rail
+from .borrowing import Borrowed, Borrower
+from .leases import Lease, Memory
+from .pins import let_go
+from .planning import Planner
 
 _SHORT_PIECE = 256 << 10
 #: A transfer is spread over the rails in pieces of at least this size, about four for each.

@@ -12,9 +12,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from struct import Struct
 from typing import Final, NamedTuple
 
-from ._arrays import Paging, Spec, Structure
-from ._errors import ProtocolError
-from ._spans import LONGEST_PIECE, MOST_SPANS, Place, Span
+from .._arrays.layout import Paging, Spec, Structure
+from .._arrays.spans import LONGEST_PIECE, MOST_SPANS, Place, Span
+from .._errors import ProtocolError
 
 VERSION: Final = 1
 MAGIC: Final = b"ARTR"

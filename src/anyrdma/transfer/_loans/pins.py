@@ -11,12 +11,12 @@ import anyio
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
-from .. import Access, MemoryRegion
-from ._arrays import Buffer
-from ._nics import Device
-from ._owner import Owner
-from ._pools import close_all
-from ._spans import LONGEST_COPY
+from ... import Access, MemoryRegion
+from .._arrays.layout import Buffer
+from .._arrays.spans import LONGEST_COPY
+from .._owner import Owner
+from .._rails.nics import Device
+from .._rails.pools import close_all
 
 #: If one call has more small host arrays than this, they are left to be copied.
 _MOST_SMALL_ARRAYS = 256

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import anyio
 
-from .. import RdmaStream
-from ._channel import Channel
-from ._joining import Route
-from ._nics import Devices
-from ._owner import Owner
-from ._pins import Pins
-from ._rails import Rails
+from ... import RdmaStream
+from .._owner import Owner
+from .._protocol.header_stream import Channel
+from .._rails.joining import Route
+from .._rails.nics import Devices
+from .._rails.rails import Rails
+from .pins import Pins
 
 
 class Link:

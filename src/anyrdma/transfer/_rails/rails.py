@@ -13,13 +13,13 @@ from collections.abc import Sequence
 import anyio
 from anyio.abc import TaskGroup
 
-from .. import Connection
-from . import _wire as wire
-from ._changes import Changes
-from ._channel import Channel
-from ._errors import ProtocolError
-from ._joining import Route, join
-from ._nics import Device, Devices
+from ... import Connection
+from .._changes import Changes
+from .._errors import ProtocolError
+from .._protocol import wire as wire
+from .._protocol.header_stream import Channel
+from .joining import Route, join
+from .nics import Device, Devices
 
 logger = logging.getLogger("anyrdma")
 

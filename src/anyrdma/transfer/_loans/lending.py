@@ -13,15 +13,15 @@ from contextlib import AsyncExitStack
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
-from . import _wire as wire
-from ._arrays import Arrays, Spec, Structure
-from ._changes import Changes
-from ._errors import DeclinedError, ProtocolError
-from ._leases import Lease, Memory
-from ._link import Link
-from ._pins import Pin, let_go
-from ._rails import Rail
-from ._spans import Place, Span
+from .._arrays.layout import Arrays, Spec, Structure
+from .._arrays.spans import Place, Span
+from .._changes import Changes
+from .._errors import DeclinedError, ProtocolError
+from .._protocol import wire as wire
+from .._rails.rails import Rail
+from .leases import Lease, Memory
+from .pins import Pin, let_go
+from .session import Link
 
 #: In seconds. Deregistering under a READ costs the peer a connection, so a withdrawal gives it this
 #: long to stop reading.

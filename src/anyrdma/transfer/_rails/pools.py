@@ -12,9 +12,9 @@ from typing import Final
 
 import anyio
 
-from .. import Access, Domain, MemoryRegion, RdmaError
-from ._arrays import Buffer
-from ._changes import Changes
+from ... import Access, Domain, MemoryRegion, RdmaError
+from .._arrays.layout import Buffer
+from .._changes import Changes
 
 SLAB_SIZE: Final = 1 << 20
 _RESERVE_SIZE = 64 << 10

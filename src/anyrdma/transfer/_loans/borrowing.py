@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.lowlevel import checkpoint
 
-from . import _wire as wire
-from ._arrays import Structure
-from ._changes import Changes
-from ._errors import ProtocolError
-from ._link import Link
-from ._spans import Place, Span
+from .._arrays.layout import Structure
+from .._arrays.spans import Place, Span
+from .._changes import Changes
+from .._errors import ProtocolError
+from .._protocol import wire as wire
+from .session import Link
 
 #: Credit goes back in steps of this, which leaves the sender enough for the longest offer.
 _CREDIT_STEP = wire.CREDIT // 8

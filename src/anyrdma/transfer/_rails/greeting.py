@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import anyio
 
-from .. import Options, RdmaStream, UnsupportedError
-from . import _wire as wire
-from ._errors import ProtocolError
-from ._joining import Route
-from ._nics import Nic, pair_up
+from ... import Options, RdmaStream, UnsupportedError
+from .._errors import ProtocolError
+from .._protocol import wire as wire
+from .joining import Route
+from .nics import Nic, pair_up
 
 #: In seconds. A cancelled read waits this long for its READs, and then gives up their connection.
 _CANCEL_TIMEOUT = 0.5

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import anyio
 from anyio.abc import SocketAttribute
 
-from .. import Connection, Domain, Endpoint, Fabric, Options, ReadWorkRequest, RemoteMemoryRegion
-from ._nics import Nic
+from ... import Connection, Domain, Endpoint, Fabric, Options, ReadWorkRequest, RemoteMemoryRegion
+from .nics import Nic
 
 #: A token that shows who is calling, a port and an IP address.
 _INVITATION = struct.Struct(">16sH16s")

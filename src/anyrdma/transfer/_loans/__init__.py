@@ -1,0 +1,1 @@
+"""Lending arrays and reading them, and the registered memory that both take."""

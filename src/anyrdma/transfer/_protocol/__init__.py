@@ -1,0 +1,1 @@
+"""The messages that two agents exchange, and the stream that carries them."""

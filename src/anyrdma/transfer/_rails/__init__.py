@@ -1,0 +1,1 @@
+"""The NICs of an agent, and the connections between them and those of a peer."""
