@@ -19,6 +19,7 @@ from ._core.setup.addressing import ProviderChoice, choose_provider
 from ._core.setup.connecting import OutgoingConnection
 from ._core.setup.out_of_band import PreparedConnection, exchange_endpoints
 from ._fabric import Fabric, connect, listen, open_fabric
+from ._model.addresses import Endpoint
 from ._model.completions import Message, WorkCompletion, WorkStatus
 from ._model.devices import (
     DeviceInfo,
@@ -30,7 +31,6 @@ from ._model.devices import (
     PortState,
     Transport,
 )
-from ._model.endpoint import Endpoint
 from ._model.errors import ConnectionRejectedError, RdmaError, UnsupportedError, WorkError
 from ._model.flags import Access, Capability
 from ._model.options import Options

@@ -26,13 +26,13 @@ from ._core.setup.addressing import (
 from ._core.setup.connecting import OutgoingConnection, Way, check_local_host, find_route, ways_to
 from ._core.setup.out_of_band import PreparedConnection, prepare
 from ._model.errors import ConnectionRejectedError
-from ._model.fields import seconds
 from ._model.options import Options
 from ._stream.accept_queue import AcceptQueue
 from ._stream.closing import RememberingAcceptQueue, closing_all
 from ._stream.handshake import connect_stream
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
+from ._util.fields import seconds
 from ._util.scopes import scope
 
 _T = TypeVar("_T")

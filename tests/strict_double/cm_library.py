@@ -8,8 +8,7 @@ from ipaddress import ip_address
 from typing import Any
 
 from anyrdma import Access
-from anyrdma._model.addresses import Address
-from anyrdma._model.endpoint import MTUS
+from anyrdma._model.addresses import MTUS, Address
 from anyrdma._verbs.objects import abi, sockaddr
 from anyrdma._verbs.objects.async_events import AsyncEventType
 from anyrdma._verbs.objects.connection_manager import CmEventType

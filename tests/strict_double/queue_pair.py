@@ -5,7 +5,7 @@ from collections import deque
 from functools import partial
 
 from anyrdma import Access, WorkStatus
-from anyrdma._model.endpoint import MTUS
+from anyrdma._model.addresses import MTUS
 from anyrdma._verbs.objects import abi
 from anyrdma._verbs.objects.queue_states import QueuePairState
 

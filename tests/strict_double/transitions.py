@@ -2,7 +2,7 @@
 
 import errno
 
-from anyrdma._model.endpoint import MTUS
+from anyrdma._model.addresses import MTUS
 from anyrdma._verbs.objects import abi
 from anyrdma._verbs.objects.queue_states import QueuePairState as State
 

@@ -3,7 +3,7 @@
 import errno
 
 from anyrdma import Access, PortState
-from anyrdma._model.endpoint import MTUS
+from anyrdma._model.addresses import MTUS
 from anyrdma._verbs.objects import abi
 
 from . import transitions

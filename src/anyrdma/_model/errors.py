@@ -1,11 +1,14 @@
-"""The exceptions."""
+"""The exceptions, and the remedies that several layers put into them."""
 
 from __future__ import annotations
 
 import errno
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from anyio import BrokenResourceError
+from anyio import BrokenResourceError, BusyResourceError
 
 from .completions import WorkStatus
 
@@ -71,3 +74,34 @@ class WorkError(RdmaError, BrokenResourceError):
     def __reduce__(self) -> tuple[Any, ...]:
         # A request refers to registered memory, which means nothing in another process.
         return type(self), (str(self), self.status), {"vendor_error": self.vendor_error}
+
+
+def busy(message: str) -> BusyResourceError:
+    """Return anyio's error with a message of our own, which its constructor does not take."""
+    error = BusyResourceError("using")
+    error.args = (message,)
+    return error
+
+
+def shortage_remedy(code: int | None) -> str | None:
+    """Return the remedy for ``code``, if it means that descriptors have run out."""
+    if code == errno.EMFILE:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return (
+            f"the limit on open files (RLIMIT_NOFILE) is {limit}; raise it with `ulimit -n` or "
+            f"systemd's LimitNOFILE=, or keep fewer connections open"
+        )
+    if code == errno.ENFILE:
+        return "the whole host is out of open files; raise the sysctl fs.file-max"
+    return None
+
+
+@contextmanager
+def explaining_shortage(call: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = shortage_remedy(error.errno)
+        if remedy is None or isinstance(error, RdmaError):
+            raise
+        raise RdmaError(error.errno, f"{call}: {error.strerror}; {remedy}") from None

@@ -1,11 +1,15 @@
 """Settings for connections, streams and listeners."""
 
+import errno
 from dataclasses import dataclass
+from typing import Final
 
-from .fields import integer, seconds
-from .traffic import PARTITION
+from .._util.fields import integer, seconds
+from .errors import UnsupportedError
 
 KIB = 1024
+#: The bits of a partition key that name the partition. The top bit marks a full member.
+PARTITION: Final = 0x7FFF
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -122,3 +126,33 @@ _COUNT_RANGES = {
     "partition_key": (0, 0xFFFF),
     "retries": (0, 7),
 }
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Traffic:
+    """The options that providers act on. ``None`` leaves the choice to the provider."""
+
+    traffic_class: int | None = None
+    service_level: int | None = None
+    partition_key: int | None = None
+    ack_timeout: float | None = None
+    retries: int | None = None
+
+
+DEFAULT_TRAFFIC: Final = Traffic()
+
+
+def check_for_tcp(traffic: Traffic, device: str) -> None:
+    """Refuse what TCP has no place for. Level 0 and the default partition ask for nothing."""
+    if traffic.service_level:
+        setting = f"service_level (ANYRDMA_SERVICE_LEVEL) is {traffic.service_level}"
+        remedy = "set traffic_class instead"
+    elif traffic.partition_key is not None and traffic.partition_key & PARTITION != PARTITION:
+        setting = f"partition_key (ANYRDMA_PARTITION_KEY) is {traffic.partition_key:#06x}"
+        remedy = "connect over a VLAN instead"
+    else:
+        return
+    raise UnsupportedError(
+        errno.EOPNOTSUPP,
+        f"Options.{setting}, but {device} runs over TCP, which has no such thing; {remedy}",
+    )

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias
 
 from .addresses import Address
 from .flags import Access, Capability
-from .traffic import DEFAULT_TRAFFIC, Traffic
+from .options import DEFAULT_TRAFFIC, Traffic
 
 if TYPE_CHECKING:
-    from .endpoint import Endpoint
+    from .addresses import Endpoint
 
 # The values are those of enum ibv_wr_opcode.
 WRITE: Final = 0

@@ -6,7 +6,7 @@ import struct
 from operator import index
 from typing import TYPE_CHECKING, Any, ClassVar, final
 
-from .fields import unpack_record, unsigned
+from .._util.fields import unpack_record, unsigned
 
 if TYPE_CHECKING:
     from .._util.buffers import Buffer

@@ -14,8 +14,7 @@ from functools import partial
 from select import EPOLLIN
 from typing import Final
 
-from .._model.addresses import Address
-from .._model.endpoint import MTUS, Endpoint
+from .._model.addresses import MTUS, Address, Endpoint
 from . import mpa
 from .device import SoftDevice
 from .link import SoftLink

@@ -8,7 +8,7 @@ from typing import Any, Final, Self
 
 from .._model.addresses import Address
 from .._model.errors import RdmaError, unexpected
-from .._model.over_tcp import check_for_tcp
+from .._model.options import check_for_tcp
 from .._model.provider import LinkChange, LinkEvent, Listener, ProtectionDomain, QueueShape
 from .._util.peer_log import logger
 from . import keepalive, mpa

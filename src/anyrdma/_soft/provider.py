@@ -5,8 +5,8 @@ from typing import Final
 
 from .._model.addresses import Address
 from .._model.errors import UnsupportedError
+from .._model.options import DEFAULT_TRAFFIC, Traffic
 from .._model.provider import Device, LinkChange, LinkEvent
-from .._model.traffic import DEFAULT_TRAFFIC, Traffic
 from .device import SoftDevice
 from .direct import SoftDirectLink
 from .link import SoftLink

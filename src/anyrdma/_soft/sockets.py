@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Any, Final
 
 from .._model.addresses import Address
-from .._model.descriptors import shortage_remedy
-from .._model.errors import RdmaError
+from .._model.errors import RdmaError, shortage_remedy
 
 #: The socket module names this only from Python 3.12 on.
 _IP_BIND_ADDRESS_NO_PORT: Final = 24

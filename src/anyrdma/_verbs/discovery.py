@@ -10,8 +10,7 @@ from collections.abc import Iterator, Mapping, Set
 from ipaddress import IPv6Address
 from pathlib import Path
 
-from .._model.descriptors import shortage_remedy
-from .._model.errors import RdmaError
+from .._model.errors import RdmaError, shortage_remedy
 from .routes import IPAddress, interface_for, local_addresses, source_for
 
 SYSFS = Path("/sys/class")

@@ -3,8 +3,7 @@
 import errno
 import os
 
-from .._model.addresses import Address
-from .._model.endpoint import MTUS
+from .._model.addresses import MTUS, Address
 from .._model.errors import ConnectionRejectedError, RdmaError
 from .objects.connection_manager import CmEvent, CmEventType
 from .objects.failures import failed_at

@@ -10,12 +10,10 @@ from ipaddress import ip_address
 from typing import Protocol
 
 from .._model import provider as model
-from .._model.addresses import Address
-from .._model.endpoint import MTUS
+from .._model.addresses import MTUS, Address
 from .._model.errors import RdmaError
-from .._model.over_tcp import check_for_tcp
+from .._model.options import DEFAULT_TRAFFIC, PARTITION, Traffic, check_for_tcp
 from .._model.provider import LinkChange, LinkEvent, QueueShape
-from .._model.traffic import DEFAULT_TRAFFIC, PARTITION, Traffic
 from . import endings, routes
 from .device import VerbsDevice, VerbsQueuePair
 from .faults import Fault

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from .._model.addresses import Address
 from .._model.errors import RdmaError
+from .._model.options import DEFAULT_TRAFFIC, Traffic
 from .._model.provider import Device, LinkChange, LinkEvent, Provider
-from .._model.traffic import DEFAULT_TRAFFIC, Traffic
 from .._util.peer_log import PeerLog
 from . import endings, faults, ibacm
 from .device import VerbsDevice

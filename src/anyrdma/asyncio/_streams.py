@@ -8,7 +8,7 @@ from ssl import SSLContext
 from typing import Any, cast
 
 from .. import Fabric, Options
-from .._util.scalars import plain
+from .._util.fields import plain
 from ._client import create_connection
 from ._server import Server, create_server
 from ._tls import tls_settings

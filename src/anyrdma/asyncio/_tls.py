@@ -11,7 +11,7 @@ from ssl import MemoryBIO, SSLContext, SSLWantReadError, SSLZeroReturnError, cre
 import anyio
 
 from .. import RdmaStream
-from .._util.scalars import plain
+from .._util.fields import plain
 from ._errors import os_errors
 
 # These are asyncio's defaults.

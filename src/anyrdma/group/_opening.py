@@ -11,7 +11,7 @@ from contextlib import AsyncExitStack
 import anyio
 
 from .. import Options
-from .._util.scalars import plain
+from .._util.fields import plain
 from .._util.scopes import scope
 from ..transfer import open_agent
 from ..transfer._rails.nics import Host, RailNames

@@ -11,7 +11,7 @@ from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 from grpc import ChannelConnectivity, Compression
 
-from .._util.scalars import plain
+from .._util.fields import plain
 from .._util.scopes import scope
 from ._calls import Deserializer, Serializer
 from ._headers import encode_name

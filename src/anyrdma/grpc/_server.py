@@ -12,7 +12,7 @@ from anyio.abc import ByteStream, Listener
 from anyio.lowlevel import checkpoint
 from grpc import Compression, StatusCode
 
-from .._util.scalars import plain
+from .._util.fields import plain
 from ._context import Context
 from ._deadlines import Deadlines
 from ._headers import decode_metadata, decode_timeout, is_grpc

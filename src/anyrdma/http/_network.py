@@ -14,7 +14,7 @@ from anyio.abc import ByteStream, SocketAttribute
 from anyio.streams.tls import TLSAttribute, TLSStream
 
 from .. import Fabric, Options, RdmaStream
-from .._util.scalars import plain
+from .._util.fields import plain
 
 #: httpcore2 shields closing from cancellation, so a frozen server must not hold it up for long.
 _CLOSE_TIMEOUT = 1.0

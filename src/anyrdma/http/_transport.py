@@ -13,7 +13,7 @@ import httpcore2
 import httpx2
 
 from .. import Fabric, Options
-from .._util.scalars import plain
+from .._util.fields import plain
 from ._pool import Pool, PooledConnection
 
 _DEFAULT_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20)

@@ -20,7 +20,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from .._util.scalars import plain
+from .._util.fields import plain
 
 _T = TypeVar("_T")
 

@@ -14,13 +14,13 @@ from anyio.lowlevel import checkpoint
 
 from ..._model import provider
 from ..._model.addresses import Address
-from ..._model.busy import busy
 from ..._model.completions import Message, WorkCompletion
-from ..._model.fields import unsigned
+from ..._model.errors import busy
 from ..._model.flags import Access, Capability
 from ..._model.provider import READ, RECEIVE
 from ..._model.remote_region import RemoteMemoryRegion
 from ..._model.statistics import ConnectionStatistics
+from ..._util.fields import unsigned
 from ..memory.domain import Domain
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
 from ..running.runtime import close_after_block

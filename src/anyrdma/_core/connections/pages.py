@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Set
 from functools import lru_cache
 from typing import Any
 
-from ..._model.fields import unsigned
 from ..._model.provider import READ, Operation
 from ..._model.remote_region import RemoteMemoryRegion
 from ..._util.buffers import is_numpys
+from ..._util.fields import unsigned
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
 from .requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, check_remote
 

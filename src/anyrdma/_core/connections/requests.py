@@ -7,9 +7,9 @@ from operator import index
 from typing import Final, Self, TypeAlias, TypeVar, final
 
 from ..._model import provider
-from ..._model.fields import unsigned
 from ..._model.provider import LENGTH, READ, RECEIVE, SEND, WRITE, Operation, Segment
 from ..._model.remote_region import RemoteMemoryRegion
+from ..._util.fields import unsigned
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
 
 Gather: TypeAlias = GatherElement | Sequence[GatherElement]

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 from ..._model.environment import with_environment
-from ..._model.options import Options
-from ..._model.over_tcp import check_for_tcp
+from ..._model.options import Options, Traffic, check_for_tcp
 from ..._model.provider import Device, QueueShape
-from ..._model.traffic import Traffic
 from ..memory.domain import Domain
 from ..running.runtime import Runtime
 

@@ -11,9 +11,9 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from ..._model.errors import RdmaError
-from ..._model.fields import unsigned
 from ..._model.flags import Access
 from ..._model.provider import Device, Registration
+from ..._util.fields import unsigned
 from ..._util.tensors import view_at
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage

@@ -10,7 +10,7 @@ from anyio import ClosedResourceError
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
-from ..._model.busy import busy
+from ..._model.errors import busy
 from ..._model.flags import Access
 from ..._model.provider import Registration, Segment
 from ..._model.remote_region import RemoteMemoryRegion, out_of_bounds

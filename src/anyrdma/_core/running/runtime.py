@@ -13,7 +13,7 @@ from typing import Protocol
 import anyio
 from anyio.abc import TaskGroup
 
-from ..._model.descriptors import explaining_shortage
+from ..._model.errors import explaining_shortage
 from ..._model.provider import ProviderKind
 from ..._util.forking import refuse_inherited, tell_of_forks
 from ..._util.peer_log import PeerLog

@@ -12,8 +12,8 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.addresses import Address
 from ..._model.errors import UnsupportedError
-from ..._model.fields import unsigned
 from ..._model.provider import Device, ProviderKind
+from ..._util.fields import unsigned
 from ..._util.peer_log import logger
 from ..memory.domain import Domain
 from ..running.providers import by_name, fallback, preferred

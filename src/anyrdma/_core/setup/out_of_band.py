@@ -9,10 +9,10 @@ import anyio
 from anyio.abc import AsyncResource, ByteStream
 from anyio.lowlevel import checkpoint
 
-from ..._model.endpoint import Endpoint
-from ..._model.fields import unsigned
+from ..._model.addresses import Endpoint
 from ..._model.options import Options
 from ..._model.provider import DirectLink
+from ..._util.fields import unsigned
 from ..connections.connection import Connection, new_connection
 from ..connections.patience import Countdown
 from ..connections.queue_pair import ManagedQueuePair

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..._model.fields import unsigned
+from ..._util.fields import unsigned
 from . import address_vector
 from .failures import failed
 from .library import load

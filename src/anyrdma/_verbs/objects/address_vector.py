@@ -5,7 +5,7 @@ import ipaddress
 from typing import Any
 
 from ..._model.devices import LinkLayer, PortInfo
-from ..._model.fields import unsigned
+from ..._util.fields import unsigned
 from .context import Context
 from .paths import needs_global_route
 

@@ -16,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 from ..._model import provider
 from ..._model.completions import WorkStatus
-from ..._model.fields import integer
+from ..._util.fields import integer
 from . import abi, ledger
 from . import extended as extended_api
 from .abi import IBV_WC_RECV_RDMA_WITH_IMM, IBV_WC_WITH_IMM, WC

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._model.addresses import Address
-from ..._model.fields import seconds, unsigned
-from ..._model.traffic import Traffic
+from ..._model.options import Traffic
+from ..._util.fields import seconds, unsigned
 from . import abi, sockaddr
 from .context import Context
 from .failures import failed, failed_at, no_device

@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 from ipaddress import IPv6Address
 from typing import Any
 
+from ..._model.addresses import MTUS
 from ..._model.devices import (
     DeviceInfo,
     DeviceLimits,
@@ -20,7 +21,6 @@ from ..._model.devices import (
     PortState,
     Transport,
 )
-from ..._model.endpoint import MTUS
 from ..._model.flags import Capability
 from . import abi
 from .failures import failed, no_device

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..._model.addresses import Address
-from ..._model.descriptors import shortage_remedy
-from ..._model.errors import RdmaError, UnsupportedError
+from ..._model.errors import RdmaError, UnsupportedError, shortage_remedy
 from .. import discovery
 
 DEVICE_NODES = Path("/dev/infiniband")

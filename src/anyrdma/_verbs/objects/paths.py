@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from struct import Struct
 from typing import Any, Final, Self
 
-from ..._model.endpoint import MTUS
+from ..._model.addresses import MTUS
 from ..._model.errors import RdmaError
-from ..._model.traffic import PARTITION
+from ..._model.options import PARTITION
 from . import abi
 from .context import Context
 from .failures import failed

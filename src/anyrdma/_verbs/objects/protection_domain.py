@@ -9,10 +9,10 @@ from functools import partial
 from operator import index
 from typing import TYPE_CHECKING, Any
 
-from ..._model.fields import unsigned
 from ..._model.flags import Access
 from ..._model.remote_region import RemoteMemoryRegion
 from ..._util.buffers import flat_view
+from ..._util.fields import unsigned
 from . import abi
 from .context import Context
 from .failures import failed, pinning_failed

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..._model.errors import RdmaError
-from ..._model.fields import unsigned
+from ..._util.fields import unsigned
 from . import abi, receiving
 from . import extended as extended_api
 from .completion_queue import CompletionQueue

@@ -7,10 +7,10 @@ import errno
 from dataclasses import dataclass
 from typing import Any
 
-from ..._model.endpoint import MTUS, Endpoint
+from ..._model.addresses import MTUS, Endpoint
 from ..._model.errors import UnsupportedError
-from ..._model.fields import unsigned
 from ..._model.flags import Access
+from ..._util.fields import unsigned
 from . import abi, address_vector
 from .context import Context
 from .failures import failed

@@ -10,9 +10,9 @@ from socket import htonl
 from typing import Any
 
 from ..._model.errors import UnsupportedError
-from ..._model.fields import unsigned
 from ..._model.flags import Access, Capability
 from ..._model.remote_region import RemoteMemoryRegion
+from ..._util.fields import unsigned
 from . import abi
 from .address_handle import Destination
 from .completions import Opcode

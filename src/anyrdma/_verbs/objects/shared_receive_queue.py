@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from ..._model.fields import unsigned
+from ..._util.fields import unsigned
 from . import abi, receiving
 from .failures import failed, pinning_failed
 from .ledger import Ledger

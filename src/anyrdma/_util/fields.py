@@ -4,14 +4,24 @@ from __future__ import annotations
 
 import struct
 from contextlib import suppress
+from numbers import Integral, Real
 from operator import index
 from typing import TYPE_CHECKING, Any
 
-from .._util.buffers import flat_view
-from .._util.scalars import plain
+from .buffers import flat_view
 
 if TYPE_CHECKING:
-    from .._util.buffers import Buffer
+    from .buffers import Buffer
+
+
+def plain(value: Any) -> Any:
+    """Return a number as an ``int`` or a ``float``, and anything else as it is.
+
+    A narrow integer would wrap, and a narrow float would round the clock that it is added to.
+    """
+    if isinstance(value, Integral):
+        return index(value)
+    return float(value) if isinstance(value, Real) else value
 
 
 def integer(name: str, value: int) -> int:
