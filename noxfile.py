@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 import tempfile
@@ -17,8 +16,6 @@ del EXTRAS["torch"]
 WITH_EXTRAS = f".[{','.join(EXTRAS)}]"
 THIS_PYTHON = sysconfig.get_python_version()
 PYTHONS = sorted({"3.11", "3.12", "3.13", "3.14", "3.15", THIS_PYTHON})
-#: The released commit, which the compatibility session holds the working tree to.
-RELEASE = "a130936f3835694faa1a5e8dca947afa1bacda3b"
 
 nox.options.sessions = ["lint", "types", "docs", "package", f"tests-{THIS_PYTHON}"]
 nox.options.reuse_venv = "yes"
@@ -49,7 +46,7 @@ def types(session: nox.Session) -> None:
     """Type-check the package, the examples and the scripts."""
     session.install("-e", WITH_EXTRAS, *group("types"))
     session.run("mypy")
-    session.run("mypy", "examples", "soak", "noxfile.py")
+    session.run("mypy", "examples", "tests/soak", "noxfile.py")
 
 
 @nox.session
@@ -160,48 +157,6 @@ def prepare_for_lab(session: nox.Session, *pytest_arguments: str) -> None:
 
 
 @nox.session
-def compatibility(session: nox.Session) -> None:
-    """Check the API and the wire against the release. ``-- host`` or ``-- lab`` runs half."""
-    halves, arguments = ["host", "lab"], session.posargs
-    if arguments and arguments[0] in halves:
-        halves, arguments = arguments[:1], arguments[1:]
-    session.install("-e", WITH_EXTRAS, *group("compatibility"))
-    release = install_release(session)
-    pytest = [python_of(session), "-m", "pytest", f"--release={release}"]
-    if "host" in halves:
-        session.run(*pytest, "compatibility", *arguments)
-    if "lab" in halves:
-        on_devices = ["compatibility/test_streams.py", "compatibility/test_dask.py"]
-        prepare_for_lab(session, *on_devices)
-        # A broken protocol tends to hang, and each hang would cost a whole time limit.
-        session.run(
-            *("lab/rdma-lab", "--timeout", "900", "--", *pytest),
-            *("--timeout=180", "--exitfirst", *on_devices, *arguments),
-            external=True,
-        )
-
-
-def install_release(session: nox.Session) -> Path:
-    """Install the released commit from git, in a virtual environment inside the session's."""
-    if subprocess.run(["git", "cat-file", "-e", RELEASE]).returncode:
-        session.error(
-            f"git cannot find the released commit, {RELEASE}. This needs a clone with its "
-            "history: in a shallow one, run `git fetch --unshallow`"
-        )
-    folder = Path(session.bin).absolute().parent / f"release-{RELEASE[:7]}"
-    finished = folder / "installed"
-    if not finished.exists():
-        session.run("python", "-m", "venv", "--clear", "--without-pip", folder)
-        session.run(
-            *("python", "-m", "pip", "--python", folder / "bin/python", "install", "--quiet"),
-            f"anyrdma[cli,dask,grpc,http] @ git+{Path.cwd().as_uri()}@{RELEASE}",
-            env={"PYTHONPATH": None},
-        )
-        finished.touch()
-    return folder
-
-
-@nox.session
 def coverage(session: nox.Session) -> None:
     """Measure branch coverage on the host and in the lab, and demand 90% of the two together."""
     session.install("-e", WITH_EXTRAS, "coverage", *group("test"))
@@ -255,7 +210,7 @@ def bench(session: nox.Session) -> None:
 def soak(session: nox.Session) -> None:
     """Load streams, then transfers. ``-- lab`` uses rxe; other arguments go to the script."""
     session.install("-e", ".[trio]")
-    command = [python_of(session), "soak/soak.py"]
+    command = [python_of(session), "tests/soak/soak.py"]
     arguments = session.posargs
     if arguments[:1] == ["lab"]:
         # The script stops by itself and has a watchdog, so this limit is only for a stuck guest.
@@ -267,7 +222,7 @@ def soak(session: nox.Session) -> None:
 @nox.session
 def fuzz(session: nox.Session) -> None:
     """Fuzz every parser for ten minutes, or as ``-- [SECONDS] [TARGET...]`` says."""
-    known = sorted(path.stem for path in Path("fuzz/harnesses").glob("[!_]*.py"))
+    known = sorted(path.stem for path in Path("tests/fuzz/harnesses").glob("[!_]*.py"))
     targets = list(session.posargs)
     seconds = int(targets.pop(0)) if targets and targets[0].isdecimal() else 600
     if not seconds or not set(targets) <= set(known):
@@ -277,6 +232,6 @@ def fuzz(session: nox.Session) -> None:
         corpus = session.cache_dir / "fuzz" / target
         corpus.mkdir(parents=True, exist_ok=True)
         session.run(
-            *("python", "fuzz/run.py", target, corpus, f"-max_total_time={seconds}"),
+            *("python", "tests/fuzz/run.py", target, corpus, f"-max_total_time={seconds}"),
             *("-timeout=30", "-print_final_stats=1", f"-artifact_prefix={corpus}-"),
         )

@@ -42,7 +42,7 @@ html_css_files = ["manual.css"]
 html_show_copyright = False
 html_copy_source = False
 
-README = Path(__file__).parent.parent / "README.md"
+ROOT = Path(__file__).parent.parent
 PUBLIC_MODULES = [
     importlib.import_module(f"anyrdma{suffix}")
     for suffix in ("", ".testing", ".lowlevel", ".asyncio", ".grpc", ".http", ".dask", ".transfer")
@@ -58,18 +58,26 @@ def public_objects():
 # The pages are written for a forge, where a link may lead out of this folder.
 
 
+def page_from_root(app, name):
+    app.env.note_dependency(ROOT / name)
+    return re.sub(
+        r"\]\((?!\w+:|#)([^)]+)\)",
+        lambda link: f"]({posixpath.relpath(link[1], 'docs')})",
+        (ROOT / name).read_text(),
+    )
+
+
 def adapt_page(app, docname, source):
-    """Make the README the front page, and links to other outside Markdown into downloads."""
+    """Bring in the README and the changelog, and make other outside Markdown into downloads."""
     text = source[0]
     if docname == "index":
-        app.env.note_dependency(README)
-        readme = re.sub(
-            r"\]\((?!\w+:|#)([^)]+)\)",
-            lambda link: f"]({posixpath.relpath(link[1], 'docs')})",
-            README.read_text(),
-        )
-        text = readme + text.partition("<!-- The README replaces all above. -->")[2]
-    text = text.replace("](../README.md", "](index.md")
+        contents = text.partition("<!-- The README replaces all above. -->")[2]
+        text = page_from_root(app, "README.md") + contents
+    elif docname == "changelog":
+        text = page_from_root(app, "CHANGELOG.md")
+    text = text.replace("](../README.md", "](index.md").replace(
+        "](../CHANGELOG.md", "](changelog.md"
+    )
     source[0] = re.sub(r"\]\((\.\./[\w/]+\.md)[^)]*\)", r"](path:\1)", text)
 
 

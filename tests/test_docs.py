@@ -138,4 +138,4 @@ def test_a_faulty_page_fails(code, complaint, tmp_path):
 def test_the_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
     linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", readme))
-    assert {path.name for path in PAGES[1:]} - linked <= {"index.md"}
+    assert {path.name for path in PAGES[1:]} - linked <= {"index.md", "changelog.md"}

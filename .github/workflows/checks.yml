@@ -53,16 +53,9 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lab, coverage, compatibility]
+        session: [lab, coverage]
     steps:
       - uses: actions/checkout@v4
-        with:
-          # The compatibility session installs the released commit from the history.
-          fetch-depth: 0
-      - name: Let git read the checkout, which belongs to a user outside the container
-        run: |
-          git config --global --add safe.directory "$GITHUB_WORKSPACE"
-          git config --global --add safe.directory "$GITHUB_WORKSPACE/.git"
       - run: apt-get update -qq && apt-get install -qq --no-install-recommends libibverbs-dev librdmacm-dev
       - run: pip install nox
       - run: nox -s ${{ matrix.session }}

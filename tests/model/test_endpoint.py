@@ -11,12 +11,21 @@ GID = bytes.fromhex("20010db8000100000000000000000002")
 ENDPOINT = Endpoint(qp_number=0x010203, psn=0xA1B2C3, lid=0x1122, gid=GID, mtu=4096)
 # Other versions of anyrdma read this: a change needs a new format version.
 GOLDEN = bytes.fromhex("4550 01 00 00010203 00a1b2c3 1122 1000") + GID
+# As version 0.1.0 wrote it. Programs store pickles, and send them to each other.
+PICKLE = bytes.fromhex(
+    "80049543000000000000008c07616e7972646d61948c08456e64706f696e749493942981945d9428"
+    "4a030201004ac3b2a1004d2211431020010db8000100000000000000000002944d001065622e"
+)
 
 
 def test_the_wire_format_is_fixed():
     assert ENDPOINT.to_bytes() == GOLDEN
     assert Endpoint.from_bytes(GOLDEN) == ENDPOINT
     assert len(GOLDEN) == Endpoint.SIZE == 32
+
+
+def test_a_stored_pickle_opens():
+    assert pickle.loads(PICKLE) == ENDPOINT
 
 
 def test_padding_is_ignored():

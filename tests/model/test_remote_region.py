@@ -9,12 +9,21 @@ from anyrdma import RemoteMemoryRegion
 REGION = RemoteMemoryRegion(address=0x0102030405060708, length=0x1122, rkey=0xA1B2C3D4)
 # Other versions of anyrdma read this: a change needs a new format version.
 GOLDEN = bytes.fromhex("4d52 01 00 a1b2c3d4 0102030405060708 0000000000001122")
+# As version 0.1.0 wrote it. Programs store pickles, and send them to each other.
+PICKLE = bytes.fromhex(
+    "8004953a000000000000008c07616e7972646d61948c1252656d6f74654d656d6f7279526567696f"
+    "6e9493948a0808070605040302014d22118a05d4c3b2a100879452942e"
+)
 
 
 def test_the_wire_format_is_fixed():
     assert REGION.to_bytes() == GOLDEN
     assert RemoteMemoryRegion.from_bytes(GOLDEN) == REGION
     assert len(GOLDEN) == RemoteMemoryRegion.SIZE
+
+
+def test_a_stored_pickle_opens():
+    assert pickle.loads(PICKLE) == REGION
 
 
 def test_padding_is_ignored():

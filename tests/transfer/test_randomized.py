@@ -1,4 +1,4 @@
-"""A short run of the randomized test in ``soak/transfers``."""
+"""A short run of the randomized test in ``tests/soak/transfers``."""
 
 import importlib
 from pathlib import Path
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.lengthy]
 
 @pytest.fixture
 def storms(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "soak")
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "soak")
     return importlib.import_module("transfers.storm")
 
 

@@ -1,4 +1,4 @@
-"""Fuzz one parser: ``python fuzz/run.py TARGET [libFuzzer's arguments]``.
+"""Fuzz one parser: ``python tests/fuzz/run.py TARGET [libFuzzer's arguments]``.
 
 A target is a module of ``harnesses``. Its ``check`` raises if an input breaks a promise, and its
 ``SEEDS`` start the corpus. Give a saved input in place of a corpus folder to replay it.

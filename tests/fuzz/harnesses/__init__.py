@@ -1,0 +1,1 @@
+"""One module for each parser. See ``tests/fuzz/run.py``."""
