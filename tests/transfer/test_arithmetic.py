@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from anyrdma.transfer._arrays.layout import Paging
 from anyrdma.transfer._arrays.spans import MOST_SPANS, Pieces, size_of, skip, split
-from anyrdma.transfer._loans import planning as _planning
+from anyrdma.transfer._loans import planning
 
 
 def bytes_of(spans):
@@ -107,13 +107,13 @@ def random_paging(chance, pages, page):
 
 def test_planned_reads_bring_each_byte_to_its_place(monkeypatch):
     longest = 12
-    monkeypatch.setattr(_planning, "_LONGEST_READ", longest)
-    monkeypatch.setattr(_planning, "ReadWorkRequest", read_request)
+    monkeypatch.setattr(planning, "_LONGEST_READ", longest)
+    monkeypatch.setattr(planning, "ReadWorkRequest", read_request)
     chance = random.Random(3)
     for _ in range(500):
         pages, page = chance.randint(1, 12), chance.choice([1, 3, 4, longest, longest + 1])
         here, there = (random_paging(chance, pages, page) for _ in range(2))
-        planner = _planning.Planner(here, there)
+        planner = planning.Planner(here, there)
         for _ in range(3):
             spans = random_spans(chance, pages * page)
             local = random_places(chance, spans, [Part(1), Part(2)])

@@ -10,8 +10,8 @@ from transfer_helpers import KIB, MIB, noise
 
 from anyrdma import Connection, Domain
 from anyrdma.transfer import Pages
-from anyrdma.transfer._protocol import wire as _wire
-from anyrdma.transfer._protocol.header_stream import Channel
+from anyrdma.transfer._protocol import wire
+from anyrdma.transfer._protocol.header_stream import HeaderStream
 
 pytestmark = pytest.mark.anyio
 
@@ -19,18 +19,18 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture
 def counts(monkeypatch):
     """Registrations, and round trips to ask where the bytes are."""
-    counts, register, post = {"registrations": 0, "wants": 0}, Domain.register, Channel.post
+    counts, register, post = {"registrations": 0, "wants": 0}, Domain.register, HeaderStream.post
 
     def counting_register(*arguments):
         counts["registrations"] += 1
         return register(*arguments)
 
-    def counting_post(channel, kind, *arguments):
-        counts["wants"] += kind == _wire.WANT
-        post(channel, kind, *arguments)
+    def counting_post(headers, kind, *arguments):
+        counts["wants"] += kind == wire.WANT
+        post(headers, kind, *arguments)
 
     monkeypatch.setattr(Domain, "register", counting_register)
-    monkeypatch.setattr(Channel, "post", counting_post)
+    monkeypatch.setattr(HeaderStream, "post", counting_post)
     return counts
 
 

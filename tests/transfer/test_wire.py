@@ -9,7 +9,7 @@ import pytest
 
 from anyrdma.transfer._arrays.layout import Paging, Spec, Structure
 from anyrdma.transfer._errors import ProtocolError
-from anyrdma.transfer._protocol import wire as wire
+from anyrdma.transfer._protocol import wire
 from anyrdma.transfer._rails.nics import pair_up
 
 NICS = [wire.NicTerms(1, True, 128), wire.NicTerms(2, False, 16), wire.NicTerms(3, True, 258)]

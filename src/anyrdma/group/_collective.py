@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import anyio
 
+from .._util.signals import Signal
 from ..transfer import DeclinedError, Offer, WithdrawnError
-from ..transfer._changes import Changes
 from . import _wire as wire
 from ._errors import Failure
 from ._node import Node
@@ -49,7 +49,7 @@ class Contexts:
         self.node = node
         self._all: dict[bytes, Context] = {}
         self.running: set[Collective] = set()
-        self.started = Changes()
+        self.started = Signal()
         node.on_step, node.on_news = self._on_step, self._on_news
 
     def get(self, name: bytes) -> Context:
@@ -134,7 +134,7 @@ class Collective:
         self.rank = rank
         self.size = len(members)
         self.scope = anyio.CancelScope()
-        self.changes = Changes()
+        self.changes = Signal()
         #: The ranks that have answered our blame.
         self.present: set[int] = set()
         self._contexts = contexts

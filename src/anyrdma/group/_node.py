@@ -15,8 +15,8 @@ from typing import Any
 import anyio
 from anyio.abc import TaskGroup
 
+from .._util.signals import Signal
 from ..transfer import Agent, Offer, Peer
-from ..transfer._changes import Changes
 from . import _wire as wire
 from ._errors import Failure
 from ._rendezvous import Meeting, refuse_join
@@ -42,7 +42,7 @@ class Node:
         self.departures: dict[int, dict[str, int]] = {}
         #: By rank, the messages that have arrived and are yet to be taken.
         self.early: defaultdict[int, int] = defaultdict(int)
-        self.changes = Changes()
+        self.changes = Signal()
         self._agent = agent
         self._addresses = meeting.addresses
         self._control = meeting.links

@@ -14,7 +14,7 @@ from .. import Options
 from .._util.fields import plain
 from .._util.scopes import scope
 from ..transfer import open_agent
-from ..transfer._rails.nics import Host, RailNames
+from ..transfer.internal import Host, RailNames
 from . import _launcher as launcher
 from ._collective import Contexts
 from ._errors import Failure

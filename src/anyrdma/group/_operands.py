@@ -8,8 +8,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from ..transfer import Spec
-from ..transfer._arrays.describing import describe
-from ..transfer._arrays.layout import Arrays, Buffer, Structure, extents_of
+from ..transfer.internal import Arrays, Buffer, Structure, describe, extents_of
 
 #: In a signature, more specs than this are replaced by a digest.
 _SPECS_SHOWN = 3

@@ -10,9 +10,9 @@ import anyio
 from anyio.abc import TaskGroup
 from torch import Tensor
 
+from .._util.signals import Signal
 from ..group import Group, GroupError
 from ..transfer import Offer, Peer
-from ..transfer._changes import Changes
 from ._staging import bytes_of, dense, store
 
 _TAG = Struct(">q")
@@ -36,7 +36,7 @@ class _Receive:
     def __init__(self, source: int | None) -> None:
         self.source = source
         self.message: _Message | None = None
-        self.changes = Changes()
+        self.changes = Signal()
 
 
 class Mailbox:
@@ -56,7 +56,7 @@ class Mailbox:
         self._unmatched: dict[int, deque[_Message]] = {}
         self._receives: dict[int, deque[_Receive]] = {}
         self._held: Counter[int] = Counter()
-        self._room = Changes()
+        self._room = Signal()
 
     async def _peer(self, rank: int) -> Peer:
         # The lock is fair, which keeps sends in order while the link is being made.

@@ -14,9 +14,9 @@ import anyio
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from .._util.signals import Signal
 from ..group import Group, GroupError, open_group
 from ..transfer import DeclinedError, WithdrawnError
-from ..transfer._changes import Changes
 from ..transfer._threaded import LoopThread
 from ._messages import Mailbox
 from ._work import Work
@@ -41,7 +41,7 @@ class Runner:
         self._opening = partial(open_group, rank, size, host=host, store=store, timeout=timeout)
         self._jobs: deque[_Job] = deque()
         self._messages: dict[Work, anyio.CancelScope] = {}
-        self._changes = Changes()
+        self._changes = Signal()
         self._is_stopping = False
         self._lock = threading.Lock()
         self._is_closed = False

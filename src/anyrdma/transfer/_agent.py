@@ -22,12 +22,11 @@ from .. import (
     open_fabric,
 )
 from .._util.scopes import scope
+from .._util.signals import Signal
 from ._arrays.describing import describe
-from ._changes import Changes
-from ._errors import ProtocolError
+from ._errors import Owner, ProtocolError
 from ._loans.pins import Pinned, Pins
-from ._loans.session import Link
-from ._owner import Owner
+from ._loans.session import Session
 from ._peer import Peer
 from ._rails.greeting import greet
 from ._rails.nics import SOFT, Devices, Host, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
@@ -67,7 +66,7 @@ class Agent:
         self._peers: set[Peer] = set()
         #: Peers that have greeted. Nothing more is read from them until they are accepted.
         self._arrived: deque[Peer] = deque()
-        self._arrivals = Changes()
+        self._arrivals = Signal()
         self._backlog = anyio.Semaphore(options.backlog)
         self._listener_error: Exception | None = None
         self._is_closed = False
@@ -181,8 +180,8 @@ class Agent:
             raise
         host = stream.extra(SocketAttribute.remote_address)[0]
         port = stream.extra(SocketAttribute.remote_port)
-        link = Link(stream, routes, self._devices, self._pins, f"{host} port {port}")
-        return Peer(link, self._options.close_timeout)
+        session = Session(stream, routes, self._devices, self._pins, f"{host} port {port}")
+        return Peer(session, self._options.close_timeout)
 
     def _start(self, peer: Peer) -> Peer:
         async def run() -> None:

@@ -103,7 +103,7 @@ class Offer:
 
     async def decline(self) -> None:
         """Tell the sender that the arrays will not be read, unless they have been."""
-        self._borrower.link.owner.check_caller()
+        self._borrower.session.owner.check_caller()
         if self._is_reading:
             raise anyio.BusyResourceError("reading")
         self._finish()
@@ -115,14 +115,14 @@ class Offer:
         self._is_over = True
 
     def _check_open(self) -> None:
-        self._borrower.link.owner.check_caller()
+        self._borrower.session.owner.check_caller()
         if self._is_reading:
             raise anyio.BusyResourceError("reading")
         if self._is_over:
             raise anyio.ClosedResourceError("the offer has been read or declined already")
 
     async def __aenter__(self) -> Self:
-        self._borrower.link.owner.check_caller()
+        self._borrower.session.owner.check_caller()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

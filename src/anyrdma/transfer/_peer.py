@@ -16,9 +16,9 @@ from ._arrays.describing import describe
 from ._errors import ProtocolError
 from ._loans.borrowing import Borrower
 from ._loans.lending import Lender
-from ._loans.session import Link
+from ._loans.session import Session
 from ._offer import Offer
-from ._protocol import wire as wire
+from ._protocol import wire
 
 logger = logging.getLogger("anyrdma")
 
@@ -32,11 +32,11 @@ class Peer(AsyncResource):
     Any number of tasks may use it at once. ``async for`` yields its offers until it disconnects.
     """
 
-    def __init__(self, link: Link, close_timeout: float) -> None:
-        self._link = link
+    def __init__(self, session: Session, close_timeout: float) -> None:
+        self._session = session
         self._close_timeout = close_timeout
-        self._lender = lender = Lender(link)
-        self._borrower = borrower = Borrower(link)
+        self._lender = lender = Lender(session)
+        self._borrower = borrower = Borrower(session)
         self._handlers: dict[int, Callable[[int, bytes], None]] = {
             wire.OFFER: borrower.on_offer,
             wire.WITHDRAW: borrower.on_withdraw,
@@ -47,8 +47,8 @@ class Peer(AsyncResource):
             wire.RELEASE: lender.on_release,
             wire.DONE: lender.on_done,
             wire.DECLINE: lender.on_decline,
-            wire.JOIN: link.rails.on_join,
-            wire.JOINING: link.rails.on_joining,
+            wire.JOIN: session.rails.on_join,
+            wire.JOINING: session.rails.on_joining,
         }
         #: Cancelling the first closes the stream gracefully, and the second aborts it.
         self._listening, self._living = anyio.CancelScope(), anyio.CancelScope()
@@ -66,7 +66,7 @@ class Peer(AsyncResource):
         :raises ~anyio.BrokenResourceError: if the peer disconnects or is lost
         """
         try:
-            self._link.owner.check_caller()
+            self._session.owner.check_caller()
             data = header if type(header) is bytes else _header_bytes(header)
             if len(data) > wire.LONGEST_HEADER:
                 raise ValueError(
@@ -86,7 +86,7 @@ class Peer(AsyncResource):
         :raises ~anyio.EndOfStream: once the peer has disconnected, and all its offers are taken
         :raises ~anyio.BrokenResourceError: likewise, if it was lost
         """
-        self._link.owner.check_caller()
+        self._session.owner.check_caller()
         await self._borrower.wait()
         return self._take()
 
@@ -95,7 +95,7 @@ class Peer(AsyncResource):
             return Offer(self._borrower, *self._borrower.take())
         except ProtocolError as error:
             self._end(error)
-            raise self._link.error() from error
+            raise self._session.error() from error
 
     def __aiter__(self) -> Self:
         return self
@@ -112,7 +112,7 @@ class Peer(AsyncResource):
             self._close()
             await checkpoint()
             return
-        self._link.owner.check_caller()
+        self._session.owner.check_caller()
         self._close()
         try:
             await self._finished.wait()
@@ -133,65 +133,65 @@ class Peer(AsyncResource):
             await anyio.aclose_forcefully(self)
 
     def _close(self) -> None:
-        self._link.is_closed = True
+        self._session.is_closed = True
         self._end(None)
 
     def _end(self, cause: BaseException | None) -> None:
-        link = self._link
-        if not link.has_ended:
-            link.has_ended, link.cause = True, cause
+        session = self._session
+        if not session.has_ended:
+            session.has_ended, session.cause = True, cause
             (self._listening if cause is None else self._living).cancel()
         self._lender.on_end()
         self._borrower.on_end()
 
     async def _run(self) -> None:
         """Serve the peer until it ends. Nothing that goes wrong here reaches the agent."""
-        link = self._link
+        session = self._session
         try:
             with self._living:
-                async with anyio.create_task_group() as link.rails.tasks:
-                    link.rails.tasks.start_soon(link.channel.write)
+                async with anyio.create_task_group() as session.rails.tasks:
+                    session.rails.tasks.start_soon(session.headers.write)
                     with self._listening:
                         await self._listen()
                     with anyio.fail_after(self._close_timeout):
-                        await link.channel.flush()
-                    link.rails.tasks.cancel_scope.cancel()
-                await link.rails.aclose()
-                await link.channel.stream.aclose()
+                        await session.headers.flush()
+                    session.rails.tasks.cancel_scope.cancel()
+                await session.rails.aclose()
+                await session.headers.stream.aclose()
         except Exception as error:
-            if not link.has_ended:
-                logger.exception("serving the peer at %s failed unexpectedly", link.name)
+            if not session.has_ended:
+                logger.exception("serving the peer at %s failed unexpectedly", session.name)
             self._end(error)
         finally:
-            if not link.has_ended:
+            if not session.has_ended:
                 self._close()
-            link.channel.shut()
+            session.headers.shut()
             try:
                 with anyio.CancelScope(shield=True):
-                    await link.rails.aclose()
-                    await anyio.aclose_forcefully(link.channel.stream)
+                    await session.rails.aclose()
+                    await anyio.aclose_forcefully(session.headers.stream)
             finally:
                 self._finished.set()
 
     async def _listen(self) -> None:
-        channel, deframer = self._link.channel, wire.Deframer()
+        headers, deframer = self._session.headers, wire.Deframer()
         try:
             while True:
-                for kind, number, body in deframer.feed(await channel.stream.receive(_CHUNK)):
+                for kind, number, body in deframer.feed(await headers.stream.receive(_CHUNK)):
                     if kind not in self._handlers:
                         raise ProtocolError("it greeted twice")
                     self._handlers[kind](number, body)
-                channel.check_backlog()
+                headers.check_backlog()
         except anyio.EndOfStream:
-            channel.shut()
+            headers.shut()
             self._end(None)
         except (anyio.BrokenResourceError, ProtocolError) as error:
             self._end(error.with_traceback(None))
 
     def __repr__(self) -> str:
-        link = self._link
-        state = "closed" if link.is_closed else "ended" if link.has_ended else "open"
-        return f"<Peer at {link.name}, {state}>"
+        session = self._session
+        state = "closed" if session.is_closed else "ended" if session.has_ended else "open"
+        return f"<Peer at {session.name}, {state}>"
 
 
 def _header_bytes(header: Any) -> bytes:

@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.lowlevel import checkpoint
 
+from ..._util.signals import Signal
 from .._arrays.layout import Structure
 from .._arrays.spans import Place, Span
-from .._changes import Changes
 from .._errors import ProtocolError
-from .._protocol import wire as wire
-from .session import Link
+from .._protocol import wire
+from .session import Session
 
 #: Credit goes back in steps of this, which leaves the sender enough for the longest offer.
 _CREDIT_STEP = wire.CREDIT // 8
@@ -30,7 +30,7 @@ class Borrowed:
         self.is_confirmed = False
         #: Around the READs, so that a withdrawal or the peer's loss can stop them.
         self.reading: anyio.CancelScope | None = None
-        self.changes = Changes()
+        self.changes = Signal()
 
     def interrupt(self) -> None:
         if self.reading is not None:
@@ -49,12 +49,12 @@ class _Want:
 
 
 class Borrower:
-    def __init__(self, link: Link) -> None:
-        self.link = link
-        self._channel = link.channel
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._headers = session.headers
         #: Offers stay encoded until they are received, so that credit bounds their memory.
         self._inbox: OrderedDict[int, bytes] = OrderedDict()
-        self._arrivals = Changes()
+        self._arrivals = Signal()
         self._line = anyio.Lock(fast_acquire=True)
         self._latest = 0
         self._unreturned = 0
@@ -67,7 +67,7 @@ class Borrower:
     @property
     def is_ready(self) -> bool:
         """Whether ``take`` has an offer to return or an end to raise."""
-        return bool(self._inbox) or self.link.has_ended
+        return bool(self._inbox) or self.session.has_ended
 
     async def wait(self) -> None:
         """Return once ``is_ready``, to one task at a time."""
@@ -78,9 +78,9 @@ class Borrower:
                 await self._arrivals.wait()
 
     def take(self) -> tuple[wire.OfferBody, Borrowed | None]:
-        link = self.link
-        if link.is_closed or not self._inbox:
-            raise link.error() if link.is_closed or link.cause else anyio.EndOfStream
+        session = self.session
+        if session.is_closed or not self._inbox:
+            raise session.error() if session.is_closed or session.cause else anyio.EndOfStream
         number, data = self._inbox.popitem(last=False)
         self._return_credit(data)
         try:
@@ -97,7 +97,7 @@ class Borrower:
     def _return_credit(self, offer: bytes) -> None:
         self._owed += len(offer) + wire.OFFER_COST
         if self._owed >= _CREDIT_STEP:
-            self._channel.post(wire.RETURN, self._owed)
+            self._headers.post(wire.RETURN, self._owed)
             self._unreturned -= self._owed
             self._owed = 0
 
@@ -108,20 +108,20 @@ class Borrower:
         self._latest_ticket = ticket = self._latest_ticket + 1
         want = self._wants[ticket] = _Want(spans)
         try:
-            self._channel.post(wire.WANT, borrowed.number, wire.encode_want(ticket, rail, spans))
+            self._headers.post(wire.WANT, borrowed.number, wire.encode_want(ticket, rail, spans))
             await want.granted.wait()
         finally:
             del self._wants[ticket]
         return ticket, *want.grant
 
     def release(self, borrowed: Borrowed, ticket: int) -> None:
-        self._channel.post(wire.RELEASE, borrowed.number, wire.TICKET.pack(ticket))
+        self._headers.post(wire.RELEASE, borrowed.number, wire.TICKET.pack(ticket))
 
     def finish(self, borrowed: Borrowed) -> None:
         """Forget an offer, and decline it unless it has been read."""
         self._borrowed.pop(borrowed.number, None)
         if not borrowed.is_confirmed:
-            self._channel.post(wire.DECLINE, borrowed.number)
+            self._headers.post(wire.DECLINE, borrowed.number)
 
     def on_offer(self, number: int, body: bytes) -> None:
         self._unreturned += len(body) + wire.OFFER_COST
@@ -137,7 +137,7 @@ class Borrower:
         elif (borrowed := self._borrowed.pop(number, None)) is not None:
             borrowed.is_withdrawn = True
             if borrowed.reading is not None:
-                self.link.rails.excuse()
+                self.session.rails.reset_failures()
             borrowed.interrupt()
 
     def on_grant(self, ticket: int, body: bytes) -> None:
@@ -151,7 +151,7 @@ class Borrower:
             borrowed.changes.notify()
 
     def on_end(self) -> None:
-        if self.link.is_closed:
+        if self.session.is_closed:
             self._inbox.clear()
         self._arrivals.notify()
         for borrowed in self._borrowed.values():

@@ -13,7 +13,7 @@ from .._rails.pools import lacks_memory
 from .pins import Pin
 
 
-class Memory(NamedTuple):
+class LocalArrays(NamedTuple):
     """One end's arrays, by their number in the offer."""
 
     buffers: Sequence[Buffer] | dict[int, Buffer]
@@ -28,7 +28,9 @@ class Lease:
     copied through a slab. A lease has one slab at most, and its piece ends where that is full.
     """
 
-    def __init__(self, device: Device, memory: Memory, rail: object, *, incoming: bool) -> None:
+    def __init__(
+        self, device: Device, memory: LocalArrays, rail: object, *, incoming: bool
+    ) -> None:
         self._rail = rail
         self._device = device
         self._pool = device.incoming if incoming else device.outgoing

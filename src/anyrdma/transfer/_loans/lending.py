@@ -13,15 +13,15 @@ from contextlib import AsyncExitStack
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
+from ..._util.signals import Signal
 from .._arrays.layout import Arrays, Spec, Structure
 from .._arrays.spans import Place, Span
-from .._changes import Changes
 from .._errors import DeclinedError, ProtocolError
-from .._protocol import wire as wire
+from .._protocol import wire
 from .._rails.rails import Rail
-from .leases import Lease, Memory
+from .leases import Lease, LocalArrays
 from .pins import Pin, let_go
-from .session import Link
+from .session import Session
 
 #: In seconds. Deregistering under a READ costs the peer a connection, so a withdrawal gives it this
 #: long to stop reading.
@@ -31,7 +31,7 @@ _GRACE = 0.1
 class _Loan:
     __slots__ = ("answer", "changes", "leases", "memory", "specs", "spent", "wants")
 
-    def __init__(self, specs: Sequence[Spec], memory: Memory) -> None:
+    def __init__(self, specs: Sequence[Spec], memory: LocalArrays) -> None:
         self.specs = specs
         self.memory = memory
         self.wants: deque[tuple[int, Rail, list[Span]]] = deque()
@@ -40,17 +40,17 @@ class _Loan:
         self.spent: list[Lease] = []
         #: DONE or DECLINE.
         self.answer: int | None = None
-        self.changes = Changes()
+        self.changes = Signal()
 
 
 class Lender:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._channel = link.channel
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._headers = session.headers
         self._loans: dict[int, _Loan] = {}
         self._latest = 0
         self._credit = wire.CREDIT
-        self._credit_changes = Changes()
+        self._credit_changes = Signal()
         self._credit_line = anyio.Lock(fast_acquire=True)
         self._waiting_for_credit = 0
 
@@ -58,15 +58,15 @@ class Lender:
         await checkpoint_if_cancelled()
         if arrays.structure is Structure.NONE:
             await self._offer(wire.OfferBody(header, Structure.NONE, (), None, {}))
-            if not await self._channel.flush():
-                raise self._link.error()
+            if not await self._headers.flush():
+                raise self._session.error()
             await cancel_shielded_checkpoint()
             return
-        pins, held = self._link.pins.hold(arrays.buffers, writing=False)
+        pins, held = self._session.pins.hold(arrays.buffers, writing=False)
         try:
             homes = self._homes(arrays, pins) if held else {}
             body = wire.OfferBody(header, arrays.structure, arrays.specs, arrays.paging, homes)
-            loan = _Loan(arrays.specs, Memory(arrays.buffers, pins, arrays.paging))
+            loan = _Loan(arrays.specs, LocalArrays(arrays.buffers, pins, arrays.paging))
             await self._lend(await self._offer(body), loan)
         finally:
             await let_go(held)
@@ -74,7 +74,7 @@ class Lender:
     def _homes(self, arrays: Arrays, pins: list[Pin | None]) -> dict[int, list[Place[int]]]:
         """Return where the arrays are, for each NIC that has them all pinned."""
         homes = {}
-        for rail in self._link.rails.all:
+        for rail in self._session.rails.all:
             device = rail.route.nic.device
             places: list[Place[int]] = []
             for buffer, pin in zip(arrays.buffers, pins, strict=True):
@@ -97,13 +97,13 @@ class Lender:
             self._waiting_for_credit += 1
             try:
                 async with self._credit_line:
-                    while self._credit < cost and not self._link.has_ended:
+                    while self._credit < cost and not self._session.has_ended:
                         await self._credit_changes.wait()
             finally:
                 self._waiting_for_credit -= 1
-        if self._link.has_ended:
-            raise self._link.error()
-        self._channel.post(wire.OFFER, self._latest + 1, body)
+        if self._session.has_ended:
+            raise self._session.error()
+        self._headers.post(wire.OFFER, self._latest + 1, body)
         self._credit -= cost
         self._latest += 1
         return self._latest
@@ -111,7 +111,7 @@ class Lender:
     async def _lend(self, number: int, loan: _Loan) -> None:
         self._loans[number] = loan
         try:
-            while loan.answer is None and not self._link.has_ended:
+            while loan.answer is None and not self._session.has_ended:
                 if loan.spent:
                     await loan.spent.pop().aclose()
                 elif loan.wants:
@@ -120,15 +120,15 @@ class Lender:
                     await loan.changes.wait()
             if loan.answer == wire.DECLINE:
                 raise DeclinedError("the peer declined the arrays, or its read did not finish")
-            if self._link.has_ended:
-                raise self._link.error()
-            self._channel.post(wire.CONFIRM, number)
+            if self._session.has_ended:
+                raise self._session.error()
+            self._headers.post(wire.CONFIRM, number)
         except BaseException:
             if loan.answer != wire.DECLINE:
-                self._channel.post(wire.WITHDRAW, number)
+                self._headers.post(wire.WITHDRAW, number)
                 if any(lease and lease.regions for lease in loan.leases.values()):
                     with anyio.move_on_after(_GRACE, shield=True):
-                        while loan.answer is None and not self._link.has_ended:
+                        while loan.answer is None and not self._session.has_ended:
                             await loan.changes.wait()
             raise
         finally:
@@ -139,7 +139,7 @@ class Lender:
                         stack.push_async_callback(lease.aclose)
 
     async def _grant(self, loan: _Loan, ticket: int, rail: Rail, spans: list[Span]) -> None:
-        device = await self._link.devices.open(rail.route.nic)
+        device = await self._session.devices.open(rail.route.nic)
         lease = Lease(device, loan.memory, rail, incoming=False)
         try:
             size, places = await lease.place(spans)
@@ -152,7 +152,7 @@ class Lender:
             (remotes[region].rkey, remotes[region].address + offset, packed)
             for region, offset, packed in places
         ]
-        self._channel.post(wire.GRANT, ticket, wire.encode_grant(size, granted))
+        self._headers.post(wire.GRANT, ticket, wire.encode_grant(size, granted))
 
     # A message about an unknown loan has crossed its withdrawal, and is ignored.
 
@@ -161,7 +161,7 @@ class Lender:
             ticket, rail, spans = wire.decode_want(body, loan.specs)
             if ticket in loan.leases or len(loan.leases) == wire.MOST_TICKETS:
                 raise ProtocolError("it used a ticket twice, or too many at once")
-            loan.wants.append((ticket, self._link.rails.get(rail), spans))
+            loan.wants.append((ticket, self._session.rails.get(rail), spans))
             loan.leases[ticket] = None
             loan.changes.notify()
 

@@ -14,7 +14,7 @@ from anyio.lowlevel import checkpoint
 from ... import Access, MemoryRegion
 from .._arrays.layout import Buffer
 from .._arrays.spans import LONGEST_COPY
-from .._owner import Owner
+from .._errors import Owner
 from .._rails.nics import Device
 from .._rails.pools import close_all
 

@@ -12,11 +12,11 @@ from ... import Connection, MemoryRegion, RdmaError
 from .._arrays.layout import Arrays
 from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
 from .._errors import WithdrawnError
-from .._protocol import wire as wire
+from .._protocol import wire
 from .._rails.pools import lacks_memory
 from .._rails.rails import Rail
 from .borrowing import Borrowed, Borrower
-from .leases import Lease, Memory
+from .leases import Lease, LocalArrays
 from .pins import let_go
 from .planning import Planner
 
@@ -26,7 +26,7 @@ _SHORTEST_STRIPE, _STRIPES_PER_RAIL = 1 << 20, 4
 #: One piece is prepared while another moves.
 _TASKS_PER_RAIL = 2
 #: In seconds. After "done", a cancellation waits this long, so that both ends agree on the result.
-_LAST_WORD = 0.25
+_CONFIRM_TIMEOUT = 0.25
 
 
 async def read(
@@ -37,27 +37,27 @@ async def read(
     numbers: Sequence[int],
 ) -> None:
     """Fill ``destination``, whose arrays have these numbers in the offer."""
-    link = borrower.link
+    session = borrower.session
 
     def check() -> None:
         if borrowed.is_withdrawn:
             raise WithdrawnError("the sender withdrew its arrays")
-        if link.has_ended:
-            raise link.error()
+        if session.has_ended:
+            raise session.error()
 
     check()
-    pins, held = link.pins.hold(destination.buffers, writing=True)
+    pins, held = session.pins.hold(destination.buffers, writing=True)
     try:
         if isinstance(numbers, range):
-            memory = Memory(destination.buffers, pins, destination.paging)
+            memory = LocalArrays(destination.buffers, pins, destination.paging)
         else:
             buffers = dict(zip(numbers, destination.buffers, strict=True))
-            memory = Memory(buffers, dict(zip(numbers, pins, strict=True)), destination.paging)
+            memory = LocalArrays(buffers, dict(zip(numbers, pins, strict=True)), destination.paging)
         spans = [(number, 0, size) for number in numbers if (size := offer.specs[number].nbytes)]
         with anyio.CancelScope() as borrowed.reading:
             await _Read(borrower, borrowed, offer, memory).run(spans)
     except anyio.get_cancelled_exc_class():
-        link.rails.excuse()
+        session.rails.reset_failures()
         raise
     except Exception:
         # What goes wrong once the loan has ended is only a symptom.
@@ -67,8 +67,8 @@ async def read(
         await let_go(held)
     check()
 
-    link.channel.post(wire.DONE, borrowed.number)
-    with anyio.move_on_after(_LAST_WORD, shield=True):
+    session.headers.post(wire.DONE, borrowed.number)
+    with anyio.move_on_after(_CONFIRM_TIMEOUT, shield=True):
         await borrowed.changes.wait()
     while not borrowed.is_confirmed:
         check()
@@ -77,11 +77,11 @@ async def read(
 
 class _Read:
     def __init__(
-        self, borrower: Borrower, borrowed: Borrowed, offer: wire.OfferBody, memory: Memory
+        self, borrower: Borrower, borrowed: Borrowed, offer: wire.OfferBody, memory: LocalArrays
     ) -> None:
         self._borrower = borrower
         self._borrowed = borrowed
-        self._rails = borrower.link.rails
+        self._rails = borrower.session.rails
         self._homes = offer.homes
         self._memory = memory
         self._planner = Planner(memory.paging, offer.paging)
@@ -93,7 +93,7 @@ class _Read:
         if rails > 1:
             longest = min(longest, max(_SHORTEST_STRIPE, -(-size // (rails * _STRIPES_PER_RAIL))))
         pieces = Pieces(spans, longest)
-        self._rails.give_another_chance()
+        self._rails.retry_if_all_lost()
         if size <= longest:
             await self._fetch_all(pieces)
             return

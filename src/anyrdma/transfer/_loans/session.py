@@ -7,20 +7,20 @@ from collections.abc import Sequence
 import anyio
 
 from ... import RdmaStream
-from .._owner import Owner
-from .._protocol.header_stream import Channel
+from .._errors import Owner
+from .._protocol.header_stream import HeaderStream
 from .._rails.joining import Route
 from .._rails.nics import Devices
 from .._rails.rails import Rails
 from .pins import Pins
 
 
-class Link:
+class Session:
     def __init__(
         self, stream: RdmaStream, routes: Sequence[Route], devices: Devices, pins: Pins, name: str
     ) -> None:
-        self.channel = Channel(stream)
-        self.rails = Rails(devices, self.channel, routes)
+        self.headers = HeaderStream(stream)
+        self.rails = Rails(devices, self.headers, routes)
         self.devices = devices
         self.pins = pins
         self.name = name
@@ -32,7 +32,7 @@ class Link:
         self.cause: BaseException | None = None
 
     def error(self) -> Exception:
-        """Return what to raise once the link has ended."""
+        """Return what to raise once the session has ended."""
         if self.is_closed:
             return anyio.ClosedResourceError("the peer has been closed")
         if self.cause is None:

@@ -7,15 +7,15 @@ from contextlib import suppress
 import anyio
 
 from ... import RdmaStream
-from .._changes import Changes
+from ..._util.signals import Signal
 from .._errors import ProtocolError
-from . import wire as wire
+from . import wire
 
 #: A peer that reads its stream can never leave this much unsent, since offers need credit.
 _MOST_UNSENT = 2 * wire.CREDIT
 
 
-class Channel:
+class HeaderStream:
     def __init__(self, stream: RdmaStream) -> None:
         self.stream = stream
         # A queue of short messages would take several times the memory that is counted.
@@ -23,7 +23,7 @@ class Channel:
         self._posted = 0
         self._written = 0
         self._is_shut = False
-        self._changes = Changes()
+        self._changes = Signal()
 
     def post(self, kind: int, number: int, body: bytes = b"") -> None:
         """Send a message, or queue it. If the stream has ended, its reader will find out."""

@@ -9,7 +9,7 @@ import anyio
 
 from ... import Options, RdmaStream, UnsupportedError
 from .._errors import ProtocolError
-from .._protocol import wire as wire
+from .._protocol import wire
 from .joining import Route
 from .nics import Nic, pair_up
 

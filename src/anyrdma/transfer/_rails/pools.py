@@ -13,8 +13,8 @@ from typing import Final
 import anyio
 
 from ... import Access, Domain, MemoryRegion, RdmaError
+from ..._util.signals import Signal
 from .._arrays.layout import Buffer
-from .._changes import Changes
 
 SLAB_SIZE: Final = 1 << 20
 _RESERVE_SIZE = 64 << 10
@@ -52,7 +52,7 @@ class Pool:
         self._holders: dict[MemoryRegion, object] = {}
         self._held = 0
         self._ceiling = math.inf
-        self._changes = Changes()
+        self._changes = Signal()
 
     @classmethod
     async def open(cls, domain: Domain, access: Access) -> Pool:

@@ -14,10 +14,10 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ... import Connection
-from .._changes import Changes
+from ..._util.signals import Signal
 from .._errors import ProtocolError
-from .._protocol import wire as wire
-from .._protocol.header_stream import Channel
+from .._protocol import wire
+from .._protocol.header_stream import HeaderStream
 from .joining import Route, join
 from .nics import Device, Devices
 
@@ -54,11 +54,11 @@ class Rails:
 
     tasks: TaskGroup
 
-    def __init__(self, devices: Devices, channel: Channel, routes: Sequence[Route]) -> None:
+    def __init__(self, devices: Devices, headers: HeaderStream, routes: Sequence[Route]) -> None:
         self._devices = devices
-        self._channel = channel
+        self._headers = headers
         self.all = [Rail(number, route) for number, route in enumerate(routes)]
-        self._changes = Changes()
+        self._changes = Signal()
         # Short pieces have a line of their own, so that they do not wait behind long ones.
         self.long_pieces = anyio.Semaphore(_PIECES_PER_RAIL * len(routes), fast_acquire=True)
         self.short_pieces = anyio.Semaphore(_SHORT_PIECES, fast_acquire=True)
@@ -90,12 +90,12 @@ class Rails:
     def _all_are_lost(self) -> bool:
         return all(rail.failures >= _MOST_FAILURES for rail in self.all)
 
-    def give_another_chance(self) -> None:
+    def retry_if_all_lost(self) -> None:
         """A new read does not fail for what earlier ones found."""
         if self.all[0].failures and self._all_are_lost():
-            self.excuse()
+            self.reset_failures()
 
-    def excuse(self) -> None:
+    def reset_failures(self) -> None:
         """Forget failures, since something has happened that could explain them."""
         for rail in self.all:
             rail.failures = 0
@@ -117,7 +117,7 @@ class Rails:
     async def _connect(self, rail: Rail) -> None:
         async def swap(greeting: bytes) -> bytes:
             rail.answer = None
-            self._channel.post(wire.JOIN, rail.number, greeting)
+            self._headers.post(wire.JOIN, rail.number, greeting)
             # There is no time limit, since a frozen peer is waited for as long as its stream lasts.
             while rail.answer is None:
                 await self._changes.wait()
@@ -156,7 +156,7 @@ class Rails:
         def answer(body: bytes) -> None:
             if rail.serving is scope and not rail.has_answered:
                 rail.has_answered = True
-                self._channel.post(wire.JOINING, rail.number, body)
+                self._headers.post(wire.JOINING, rail.number, body)
 
         async def swap(own: bytes) -> bytes:
             answer(_ACCEPTED + own)
