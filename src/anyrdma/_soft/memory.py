@@ -13,7 +13,7 @@ from .._model.errors import RdmaError, UnsupportedError
 from .._model.flags import Access
 from .._model.provider import Segment
 from .framer import Framer
-from .pages import Pages
+from .pages import PageReads
 
 LOCAL_WRITE: Final = Access.LOCAL_WRITE.value
 REMOTE_WRITE: Final = Access.REMOTE_WRITE.value
@@ -154,7 +154,7 @@ class SoftDomain:
             offset += room
         return True
 
-    def scatter_pages(self, pages: Pages, offset: int, data: memoryview) -> bool:
+    def scatter_pages(self, pages: PageReads, offset: int, data: memoryview) -> bool:
         """As ``scatter``, for a destination that is pages."""
         length, at = pages.length, 0
         addresses = pages.addresses[offset // length : -(-(offset + len(data)) // length)]

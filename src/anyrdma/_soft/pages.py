@@ -14,7 +14,7 @@ SHORT_READ: Final = 2048
 MOST_TAKEN: Final = 32 * 1024
 
 
-class Pages(NamedTuple):
+class PageReads(NamedTuple):
     """Equal READs from one region into another."""
 
     length: int
@@ -23,12 +23,12 @@ class Pages(NamedTuple):
     addresses: Sequence[int]
     remote_addresses: Sequence[int]
 
-    def split(self) -> Iterator["Pages"]:
+    def split(self) -> Iterator["PageReads"]:
         """Yield parts that each fit one request."""
         length, lkey, rkey, here, there = self
         most = min((MOST_TAKEN if length <= SHORT_READ else MAX_PAGES_BYTES) // length, MAX_PAGES)
         for at in range(0, len(here), most):
-            yield Pages(length, lkey, rkey, here[at : at + most], there[at : at + most])
+            yield PageReads(length, lkey, rkey, here[at : at + most], there[at : at + most])
 
     def encode(self, sink_key: int) -> bytes:
         offsets = struct.pack(f">{len(self.remote_addresses)}Q", *self.remote_addresses)

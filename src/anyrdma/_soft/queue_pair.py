@@ -16,7 +16,7 @@ from .deframer import Deframer
 from .framer import Framer
 from .memory import SoftDomain
 from .mpa import Terms
-from .pages import LONGEST_PAGE, Pages
+from .pages import LONGEST_PAGE, PageReads
 from .requester import Requester, Work, count_requests
 from .responder import CREDIT_LIMIT, CREDIT_STEP, Responder
 from .wire import MESSAGE_COST, Cause, Terminated, Violation
@@ -141,7 +141,7 @@ class SoftQueuePair:
             if opcode == provider.READ and length <= LONGEST_PAGE and self._may_read_pages:
                 works: list[Work] = []
                 wr_id, last = first_wr_id - 1, first_wr_id + len(addresses) - 1
-                for pages in Pages(length, lkey, rkey, addresses, remote_addresses).split():
+                for pages in PageReads(length, lkey, rkey, addresses, remote_addresses).split():
                     wr_id += len(pages.addresses)
                     works.append((wr_id, page, wr_id == last, pages))
                 return works

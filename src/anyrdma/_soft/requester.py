@@ -11,7 +11,7 @@ from .completions import CompletionQueue
 from .framer import Framer
 from .memory import LOCAL_WRITE, SoftDomain
 from .mpa import Terms
-from .pages import Pages
+from .pages import PageReads
 from .wire import (
     LAST,
     MAX_CONFIRMATIONS,
@@ -30,8 +30,8 @@ from .wire import (
 
 #: wr_id, operation, signalled, and data. The data is an inline SEND's header and payload, or the
 #: pages that share one request, whose wr_id is then the last page's.
-Work: TypeAlias = tuple[int, Operation, bool, tuple[bytes, bytes | memoryview] | Pages | None]
-_Sink: TypeAlias = tuple[Segment, ...] | Pages
+Work: TypeAlias = tuple[int, Operation, bool, tuple[bytes, bytes | memoryview] | PageReads | None]
+_Sink: TypeAlias = tuple[Segment, ...] | PageReads
 
 _WRITES: Final = frozenset({provider.WRITE, provider.WRITE_WITH_IMMEDIATE})
 #: The operations that bring data back in a response.
@@ -45,7 +45,7 @@ _LAST_SEND: Final = wire.SEND | LAST
 
 def count_requests(work: Work) -> int:
     _, _, _, data = work
-    return len(data.addresses) if isinstance(data, Pages) else 1
+    return len(data.addresses) if isinstance(data, PageReads) else 1
 
 
 class Requester:
@@ -118,7 +118,7 @@ class Requester:
             confirm = signalled and self._extended and not fetches
             if confirm and not self.offset and not self.can_confirm:
                 break
-            if isinstance(data, Pages):
+            if isinstance(data, PageReads):
                 done, fetches = self._emit_pages(data), len(data.addresses)
             elif opcode in _WRITES:
                 done = self._emit_write(operation)
@@ -233,7 +233,7 @@ class Requester:
             if framer.full:
                 return False
 
-    def _emit_pages(self, pages: Pages) -> bool:
+    def _emit_pages(self, pages: PageReads) -> bool:
         if not self._read_depth:
             return self._fail_locally(WorkStatus.LOC_QP_OP_ERR)
         if self._reads >= self._read_depth:
@@ -296,12 +296,12 @@ class Requester:
         if not self._due:
             return None
         _, _, sink, _, _ = self._due[0]
-        if isinstance(sink, Pages):
+        if isinstance(sink, PageReads):
             return None
         return self._domain.local(sink, self._response_offset, most, LOCAL_WRITE)
 
     def _place(self, sink: _Sink, offset: int, data: memoryview) -> bool:
-        if isinstance(sink, Pages):
+        if isinstance(sink, PageReads):
             return self._domain.scatter_pages(sink, offset, data)
         return self._domain.scatter(sink, offset, data)
 
@@ -372,7 +372,7 @@ class Requester:
         if not self._due:
             return 0
         serial, _, sink, _, _ = self._due[0]
-        if not (isinstance(sink, Pages) and self._response_offset):
+        if not (isinstance(sink, PageReads) and self._response_offset):
             return 0
         self.settle(serial - 1)
         # The last page succeeds only with the end of the response.

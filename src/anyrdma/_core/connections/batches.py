@@ -10,7 +10,7 @@ from ..._model.flags import Access
 from ..._model.provider import OPCODE, READ, Operation
 from ..memory.regions import MemoryRegion
 from .checks import CheckedWork, check_capabilities, check_regions, check_requests, join
-from .pages import Pages
+from .pages import PageRequests
 from .parts import parts_of
 from .queue_pair import ManagedQueuePair
 from .queues import Step
@@ -112,7 +112,7 @@ async def encode_deferred(batch: Batch) -> None:
 def _read_targets(work: CheckedWork) -> set[MemoryRegion]:
     targets: set[MemoryRegion] = set()
     for part in parts_of(work.requests):
-        if not isinstance(part, Pages):
+        if not isinstance(part, PageRequests):
             reads = (request for request in part if request._operation[OPCODE] == READ)
             targets.update(region for request in reads for region in request._regions)
         elif part.opcode == READ:
@@ -139,7 +139,9 @@ def _steps(
     for cuts, following in pairwise(chain(cut(work, qp.options.send_depth), [()])):
         part, start, end, length, waits = cuts[0]
         if (size := end - start) == 1 and len(cuts) == 1:
-            operation = part.operation(start) if isinstance(part, Pages) else part[start]._operation
+            operation = (
+                part.operation(start) if isinstance(part, PageRequests) else part[start]._operation
+            )
             payload = _with_sinks(operation, sink_keys)
         else:
             payload = _chain(qp, cuts[0], first_id, sink_keys)
@@ -163,7 +165,7 @@ def _steps(
 
 def _chain(qp: ManagedQueuePair, requests: Cut, first_id: int, sink_keys: dict[int, int]) -> Any:
     part, start, end, _, _ = requests
-    if isinstance(part, Pages):
+    if isinstance(part, PageRequests):
         page = _with_sinks(part.operation(start), sink_keys)
         local, remote = part.addresses[start:end], part.remote_addresses[start:end]
         return qp.queue.encode_pages(first_id, page, local, remote)

@@ -12,7 +12,7 @@ from ..._model.errors import UnsupportedError
 from ..._model.flags import Capability
 from ..._model.provider import LENGTH, OPCODE, READ, RECEIVE, SEGMENTS
 from ..memory.regions import MemoryRegion
-from .pages import Pages
+from .pages import PageRequests
 from .parts import Part, Parts
 from .queue_pair import ManagedQueuePair
 from .requests import WorkRequest
@@ -67,7 +67,7 @@ def check_requests(qp: ManagedQueuePair, requests: list[WorkRequest]) -> Checked
     return CheckedWork(requests, regions, opcodes, total)
 
 
-def check_pages(qp: ManagedQueuePair, pages: Pages) -> CheckedWork:
+def check_pages(qp: ManagedQueuePair, pages: PageRequests) -> CheckedWork:
     check_regions(qp, (pages.region,))
     if pages.length > qp.device.limits.message_size:
         _check_size(qp, pages.opcode, 1, pages.length)

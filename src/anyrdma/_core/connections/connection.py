@@ -27,7 +27,7 @@ from ..running.runtime import close_after_block
 from .batches import Batch, Work, check_work, defer, encode, encode_deferred, recheck
 from .checks import check_pages
 from .inbox import Inbox
-from .pages import Pages
+from .pages import PageRequests
 from .queue_pair import ManagedQueuePair
 from .queues import ReceiveQueue, Reservation, SendQueue
 from .requests import (
@@ -154,7 +154,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         Page ``i`` goes from ``remote_offsets[i]`` to ``offsets[i]``. The offsets count bytes, and
         are sequences or, faster, NumPy arrays of integers. They are copied.
         """
-        pages = Pages(READ, region, offsets, remote, remote_offsets, length)
+        pages = PageRequests(READ, region, offsets, remote, remote_offsets, length)
         return defer(self._qp, check_pages(self._usable_qp(), pages))
 
     def write_batch(
@@ -166,7 +166,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         length: int,
     ) -> Batch:
         """Return a batch that WRITEs pages of ``region`` to ``remote``. See :meth:`read_batch`."""
-        pages = Pages(provider.WRITE, region, offsets, remote, remote_offsets, length)
+        pages = PageRequests(provider.WRITE, region, offsets, remote, remote_offsets, length)
         return defer(self._qp, check_pages(self._usable_qp(), pages))
 
     def _usable_qp(self) -> ManagedQueuePair:
@@ -328,7 +328,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 if length <= WINDOW:
                     batch = self.read_batch(region, offsets, remote, remote_offsets, length)
                 else:
-                    pages = Pages(READ, region, offsets, remote, remote_offsets, length)
+                    pages = PageRequests(READ, region, offsets, remote, remote_offsets, length)
                     batch = self.batch(
                         request
                         for page, offset in enumerate(offsets)

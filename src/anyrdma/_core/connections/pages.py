@@ -16,7 +16,7 @@ from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
 from .requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, check_remote
 
 
-class Pages:
+class PageRequests:
     """Checked pages, which stand in for the sequence of their requests."""
 
     def __init__(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from .pages import Pages
+from .pages import PageRequests
 from .requests import WorkRequest
 
-Part: TypeAlias = list[WorkRequest] | Pages
+Part: TypeAlias = list[WorkRequest] | PageRequests
 
 
 class Parts:
@@ -18,7 +18,7 @@ class Parts:
         self.parts: list[Part] = []
         for piece in pieces:
             for part in parts_of(piece):
-                if isinstance(part, Pages):
+                if isinstance(part, PageRequests):
                     self.parts.append(part)
                 elif self.parts and isinstance(last := self.parts[-1], list):
                     last.extend(part)

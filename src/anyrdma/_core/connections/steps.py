@@ -18,7 +18,7 @@ from typing import Final, NamedTuple
 from ..._model import provider
 from ..._model.provider import COMPARE_SWAP, FETCH_ADD, LENGTH, OPCODE, READ, RECEIVE
 from .checks import CheckedWork
-from .pages import Pages
+from .pages import PageRequests
 from .parts import Part, Parts, parts_of
 
 #: In bytes. A single request may be longer, and is then in flight by itself.
@@ -99,7 +99,7 @@ def _cut_parts(work: CheckedWork, most: int, longest: int) -> Iterator[Cut]:
         if by_count_alone:
             for start in range(0, len(part), most):
                 yield Cut(part, start, min(start + most, len(part)), 0, False)
-        elif isinstance(part, Pages):
+        elif isinstance(part, PageRequests):
             size = max(1, min(most, longest // part.length))
             for start in range(0, len(part), size):
                 end = min(start + size, len(part))
