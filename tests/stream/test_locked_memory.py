@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from stream_helpers import MIB
 
-from anyrdma._core.running import budget
+from anyrdma._util import budget
 
 
 @pytest.mark.parametrize(

@@ -27,8 +27,8 @@ from stream_helpers import (
 
 from anyrdma import Options
 from anyrdma._core.memory.domain import Domain
-from anyrdma._core.running import budget
 from anyrdma._stream import wire
+from anyrdma._util import budget
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("ample_locked_memory")]
 host = pytest.mark.host

@@ -54,7 +54,7 @@ async def test_what_lies_within_pinned_memory_is_not_registered(agents, counts):
 async def test_many_small_arrays_share_registrations_and_round_trips(agents, counts, pinned):
     source = {f"bias {number}": noise(200, number) for number in range(3000)}
     async with agents() as ends:
-        await ends.move(b"connect")
+        await ends.move(source)  # This connects the rail, and registers a slab at each end.
         counts.update(registrations=0, wants=0)
         if pinned:
             await ends.sending_agent.register(source)
@@ -123,7 +123,7 @@ async def test_with_little_locked_memory_transfers_go_in_pieces(agents, strict, 
 
 
 async def test_a_peer_that_keeps_its_grants_starves_no_other(agents, strict, target, monkeypatch):
-    execute, stuck = Connection.execute, []
+    execute, stuck, slabful = Connection.execute, [], [noise(64 * KIB)] * 16
 
     async def freeze_the_first_few(connection, work):
         if len(stuck) < 2:
@@ -135,12 +135,13 @@ async def test_a_peer_that_keeps_its_grants_starves_no_other(agents, strict, tar
         receiver = await ends.receiving_agent.connect(target.host, ends.sending_agent.port)
         other = ends._replace(sender=await ends.sending_agent.accept(), receiver=receiver)
         for each in ends, other:
-            await each.move(b"connect")
+            await each.move(slabful)
         strict.pin_limit = strict.pinned + 256 * KIB
         monkeypatch.setattr(Connection, "execute", freeze_the_first_few)
-        for _ in range(2):
-            tasks.start_soon(ends.move, b"never read")
-        while len(stuck) < 2:
-            await checkpoint()
+        # The first fills the slab, and the second the reserve.
+        for count, arrays in enumerate([slabful, slabful[0]], 1):
+            tasks.start_soon(ends.move, arrays)
+            while len(stuck) < count:
+                await checkpoint()
         assert bytes(await other.move(b"served")) == b"served"
         tasks.cancel_scope.cancel()

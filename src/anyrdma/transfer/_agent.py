@@ -28,8 +28,9 @@ from ._errors import Owner, ProtocolError
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
 from ._peer import Peer
+from ._rails.devices import Devices
 from ._rails.greeting import greet
-from ._rails.nics import SOFT, Devices, Host, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
+from ._rails.nics import SOFT, Host, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
 
 logger = logging.getLogger("anyrdma")
 

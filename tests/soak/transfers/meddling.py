@@ -25,13 +25,13 @@ class _Lagging:
 
 def delay_notices(peer: transfer.Peer, dice: random.Random) -> None:
     """Let READs overtake the news of a withdrawal, as they do beside a slow management network."""
-    channel = peer._link.channel
-    channel.stream = cast(RdmaStream, _Lagging(channel.stream, dice))
+    headers = peer._session.headers
+    headers.stream = cast(RdmaStream, _Lagging(headers.stream, dice))
 
 
 async def drop_a_rail(peer: transfer.Peer, dice: random.Random) -> bool:
     """Abort one end of a rail's connection, if it has one, and say whether it had."""
-    rail = dice.choice(peer._link.rails.all)
+    rail = dice.choice(peer._session.rails.all)
     if rail.serving is not None and rail.has_answered and dice.random() < 0.5:
         was_live = not rail.serving.cancel_called
         rail.serving.cancel()

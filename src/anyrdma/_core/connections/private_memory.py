@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
-
+from ..._util.bounce import fresh_pages
 from ..memory.regions import MemoryRegion
 from .queue_pair import ManagedQueuePair
 from .states import State
 
 
 def register_pages(qp: ManagedQueuePair, size: int) -> MemoryRegion:
-    """Register fresh memory, in whole pages that hold nothing else. The caller releases it."""
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    return qp.domain._register_now(memoryview(pages))
+    """Register fresh memory, which the caller releases."""
+    return qp.domain._register_now(fresh_pages(size))
 
 
 def register_until_end(qp: ManagedQueuePair, size: int) -> MemoryRegion:

@@ -6,14 +6,16 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self, TypeAlias
 
-from anyio import ClosedResourceError
+from anyio import ClosedResourceError, Lock
 
 from ..._model.flags import Access
+from ..._util.bounce import LONGEST_COPY, BounceBuffers, Claim, should_pin
+from ..._util.signals import Signal
 from ..memory.borrowing import borrow
 from ..memory.kinds import Memory
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
-from .bounce import LONGEST_COPY, BounceBuffer, Loan
 from .patience import wait_for_peer
+from .private_memory import register_until_end
 from .queue_pair import ManagedQueuePair
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
     Source: TypeAlias = Buffer | MemoryRegion | GatherElement
     Destination: TypeAlias = Buffer | MemoryRegion | ScatterElement
+
+_BOUNCE_SIZE = 2 * LONGEST_COPY
 
 
 class LocalData:
@@ -77,29 +81,33 @@ class LocalData:
 
 
 class Staging:
-    """Lends each caller part of a region: of the bounce buffer, or else the data's own memory."""
+    """Lends each caller part of a region: of the bounce buffer, or else the data's own memory.
+
+    Waiting for room in the bounce buffer takes no longer than waiting for the send queue would.
+    That completes in order, and the requests that hold the room are ahead of the one that waits.
+    """
 
     def __init__(self, qp: ManagedQueuePair) -> None:
         self._qp = qp
-        self._bounce: BounceBuffer | None = None
+        self._bounce: BounceBuffers[MemoryRegion] | None = None
         self._closing = False
 
     @property
     def waiting(self) -> int:
         """How many calls wait for room in the bounce buffer."""
-        return 0 if self._bounce is None else self._bounce.waiting
+        return 0 if self._bounce is None else len(self._bounce.waiting)
 
     async def drain(self) -> None:
         """Take no more calls, and let those finish that only a full bounce buffer has held up."""
-        qp, bounce = self._qp, self._bounce
+        qp = self._qp
         self._closing = True
-        if bounce is None or not bounce.delayed:
+        if self._bounce is None or not self._delayed:
             return
         if not await wait_for_peer(
             qp,
             qp.options.close_timeout,
-            lambda: not bounce.delayed or qp.state.ended,
-            bounce.changed.wait,
+            lambda: not self._delayed or qp.state.ended,
+            self._undelayed.wait,
         ):
             qp.give_up_closing()
 
@@ -112,7 +120,7 @@ class Staging:
             raise ClosedResourceError("the connection is closed")
         if not isinstance(memory, Memory):
             yield memory.region, memory.offset
-        elif memory.view is None or local.length > LONGEST_COPY:
+        elif should_pin(memory.view, local.length):
             # A source is registered read-only, so that pinning need not copy shared pages.
             memory.writable = incoming
             access = Access.LOCAL_WRITE if incoming else Access.NONE
@@ -123,16 +131,37 @@ class Staging:
                 if region._domain is not None:
                     await qp.domain._release(region)
         else:
-            if self._bounce is None:
-                self._bounce = BounceBuffer(qp)
-            bounce, loan = self._bounce, Loan(local.length)
+            assert memory.view is not None
+            bounce = self._bounce or self._open_bounce()
+            claim: Claim[MemoryRegion] = Claim(local.length)
+            is_delayed = not bounce.try_take(claim)
             try:
-                await bounce.take(loan, incoming=incoming)
-                copy = bounce.region.buffer[loan.offset : loan.offset + local.length]
+                if is_delayed:
+                    self._delayed += 1
+                    await bounce.take(claim)
+                region = claim.region
+                if incoming and qp.device.reads_need_remote_write and region._read_sink is None:
+                    # Without the lock, each of the first READs would register a key for itself.
+                    async with self._opening:
+                        qp.check_usable()
+                        await qp.domain._open_for_reads([region])
+                qp.check_usable()
+                copy = region.buffer[claim.offset : claim.offset + local.length]
                 if not incoming:
                     copy[:] = memory.view
-                yield bounce.region, loan.offset
+                yield region, claim.offset
                 if incoming:
                     memory.view[:] = copy
             finally:
-                bounce.put_back(loan)
+                bounce.put_back(claim)
+                if is_delayed:
+                    self._delayed -= 1
+                    self._undelayed.notify()
+
+    def _open_bounce(self) -> BounceBuffers[MemoryRegion]:
+        """Make what copying needs. Most connections never copy, and so are spared the memory."""
+        self._bounce = BounceBuffers(register_until_end(self._qp, _BOUNCE_SIZE), _BOUNCE_SIZE)
+        #: How many calls found the buffer full and have not finished, and news of one that has.
+        self._delayed, self._undelayed = 0, Signal()
+        self._opening = Lock()
+        return self._bounce

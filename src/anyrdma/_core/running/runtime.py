@@ -15,10 +15,10 @@ from anyio.abc import TaskGroup
 
 from ..._model.errors import explaining_shortage
 from ..._model.provider import ProviderKind
+from ..._util.budget import BufferBudget
 from ..._util.forking import refuse_inherited, tell_of_forks
 from ..._util.peer_log import PeerLog
 from ..._util.timers import Timers
-from .budget import BufferBudget
 from .event_loop import EventLoop
 from .reactor import Reactor
 from .threads import ThreadJobs

@@ -18,8 +18,6 @@ Place: TypeAlias = tuple[_K, int, bool]
 
 LONGEST_PIECE: Final = 16 << 20
 MOST_SPANS: Final = 1024
-#: Up to this many bytes, copying a span is cheaper than pinning it.
-LONGEST_COPY: Final = 64 << 10
 
 
 class Pieces:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ... import MemoryRegion, RdmaError
+from ..._util.bounce import Claim, should_pin
 from .._arrays.layout import Buffer, Paging, extents_of, offset_of
-from .._arrays.spans import LONGEST_COPY, Place, Span
-from .._rails.nics import Device
-from .._rails.pools import lacks_memory
+from .._arrays.spans import Place, Span, size_of
+from .._rails.devices import Device, lacks_memory
 from .pins import Pin
 
 
@@ -22,10 +22,15 @@ class LocalArrays(NamedTuple):
 
 
 class Lease:
-    """Holds the places of one piece until ``aclose``.
+    """The registered memory that one piece holds, at either end, from ``place`` until ``aclose``.
 
-    A span stays where it is if that is pinned, or is long enough to be worth pinning. Any other is
-    copied through a slab. A lease has one slab at most, and its piece ends where that is full.
+    A span stays where it is if the program has pinned it, or if it is long enough to be pinned for
+    this piece alone. Any other is copied through a bounce buffer. A lease claims room there only
+    once, and its piece is cut short where that room is full. So no lease waits for room while it
+    holds some, and leases cannot deadlock each other however little memory there is.
+
+    The device must have finished with the places before the lease is closed. At the reader that is
+    when ``execute`` ends, and at the sender when the peer releases the piece or the loan ends.
     """
 
     def __init__(
@@ -36,8 +41,8 @@ class Lease:
         self._pool = device.incoming if incoming else device.outgoing
         self._memory = memory
         self._incoming = incoming
-        self._slab: MemoryRegion | None = None
-        #: The spans in the slab, end to end.
+        self._room: Claim[MemoryRegion] | None = None
+        #: The spans that are copied, which lie end to end in that room.
         self._copies: list[Span] = []
         #: Registered for this lease alone.
         self.regions: list[MemoryRegion] = []
@@ -61,15 +66,17 @@ class Lease:
                 places.append((region, 0, False))
             elif (
                 offset is not None
-                and (length > LONGEST_COPY or buffer.view is None)
+                and should_pin(buffer.view, length)
                 and (region := await self._register(buffer, offset, length))
             ):
                 places.append((region, 0, True))
             else:
-                self._slab = self._slab or await self._pool.take_slab(self._rail)
-                if not (fits := min(length, self._slab.length - used)):
+                if (room := self._room) is None:
+                    rest = size_of(spans[len(places) :])
+                    room = self._room = await self._pool.take(rest, self._rail)
+                if not (fits := min(length, room.length - used)):
                     break
-                places.append((self._slab, used, True))
+                places.append((room.region, room.offset + used, True))
                 self._copies.append((number, start, fits))
                 used += fits
                 if fits < length:
@@ -98,28 +105,28 @@ class Lease:
         return region
 
     def copy(self) -> None:
-        """Copy the spans that are in the slab: out of it if they are incoming, or else into it."""
-        if self._slab is None:
+        """Copy spans out of the bounce buffer if they are incoming, or else into it."""
+        if self._room is None:
             return
         buffers, _, paging = self._memory
-        at = 0
-        with self._slab.buffer as slab:
+        at = self._room.offset
+        with self._room.region.buffer as bounce:
             for number, start, length in self._copies:
                 view = buffers[number].view
                 assert view is not None
                 for offset, size in extents_of(paging, start, length):
                     if self._incoming:
-                        view[offset : offset + size] = slab[at : at + size]
+                        view[offset : offset + size] = bounce[at : at + size]
                     else:
-                        slab[at : at + size] = view[offset : offset + size]
+                        bounce[at : at + size] = view[offset : offset + size]
                     at += size
 
-    def put_slab_back(self) -> None:
-        slab, self._slab = self._slab, None
-        if slab is not None:
-            self._pool.put_slab(slab)
+    def put_room_back(self) -> None:
+        room, self._room = self._room, None
+        if room is not None:
+            self._pool.put_back(room)
 
     async def aclose(self) -> None:
-        self.put_slab_back()
+        self.put_room_back()
         regions, self.regions = self.regions, []
         await self._pool.release(regions)

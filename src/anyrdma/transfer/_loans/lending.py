@@ -169,8 +169,8 @@ class Lender:
         if (loan := self._loans.get(number)) is not None:
             if (lease := loan.leases.pop(int.from_bytes(body), None)) is None:
                 raise ProtocolError("it released what had not been granted")
-            # The loan's task may be waiting for this very slab.
-            lease.put_slab_back()
+            # The loan's task may be waiting for this very room in a bounce buffer.
+            lease.put_room_back()
             loan.spent.append(lease)
             loan.changes.notify()
 
@@ -198,5 +198,5 @@ class Lender:
     def _wake(self, loan: _Loan) -> None:
         """Tell a loan's task that the peer reads no more."""
         for lease in filter(None, loan.leases.values()):
-            lease.put_slab_back()
+            lease.put_room_back()
         loan.changes.notify()

@@ -12,11 +12,10 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from ... import Access, MemoryRegion
+from ..._util.bounce import should_pin
 from .._arrays.layout import Buffer
-from .._arrays.spans import LONGEST_COPY
 from .._errors import Owner
-from .._rails.nics import Device
-from .._rails.pools import close_all
+from .._rails.devices import Device, close_all
 
 #: If one call has more small host arrays than this, they are left to be copied.
 _MOST_SMALL_ARRAYS = 256
@@ -135,7 +134,7 @@ def _worth(buffers: Sequence[Buffer]) -> list[Buffer]:
         if buffer.size and buffer.address + buffer.size > end:
             kept.append(buffer)
             end = buffer.address + buffer.size
-    large = [buffer for buffer in kept if buffer.view is None or buffer.size > LONGEST_COPY]
+    large = [buffer for buffer in kept if should_pin(buffer.view, buffer.size)]
     return large if len(kept) - len(large) > _MOST_SMALL_ARRAYS else kept
 
 

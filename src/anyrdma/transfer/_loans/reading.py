@@ -13,7 +13,7 @@ from .._arrays.layout import Arrays
 from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
 from .._errors import WithdrawnError
 from .._protocol import wire
-from .._rails.pools import lacks_memory
+from .._rails.devices import lacks_memory
 from .._rails.rails import Rail
 from .borrowing import Borrowed, Borrower
 from .leases import Lease, LocalArrays

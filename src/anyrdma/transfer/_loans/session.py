@@ -9,8 +9,8 @@ import anyio
 from ... import RdmaStream
 from .._errors import Owner
 from .._protocol.header_stream import HeaderStream
+from .._rails.devices import Devices
 from .._rails.joining import Route
-from .._rails.nics import Devices
 from .._rails.rails import Rails
 from .pins import Pins
 

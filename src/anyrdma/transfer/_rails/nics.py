@@ -1,4 +1,4 @@
-"""An agent's NICs: finding those that ``rails`` names, and opening their devices."""
+"""An agent's NICs: finding those that ``rails`` names, and pairing them with a peer's."""
 
 from __future__ import annotations
 
@@ -9,14 +9,10 @@ import socket
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
-import anyio
 from anyio.abc import SocketAttribute
 
 from ... import (
-    Access,
     DeviceInfo,
-    Domain,
-    Fabric,
     PortState,
     RdmaAttribute,
     RdmaStream,
@@ -27,7 +23,6 @@ from ... import (
 )
 from ..._util.interfaces import local_addresses
 from .._protocol.wire import MOST_NICS, Network, NicTerms
-from .pools import Pool
 
 Host: TypeAlias = str | ipaddress.IPv4Address | ipaddress.IPv6Address
 RailNames: TypeAlias = Host | Iterable[Host] | None
@@ -60,44 +55,6 @@ class Nic(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.device} at {self.address}" if self.address else self.device
-
-
-class Device(NamedTuple):
-    """The one domain that an agent has on a device, and its pools."""
-
-    name: str
-    domain: Domain
-    outgoing: Pool
-    incoming: Pool
-
-
-class Devices:
-    """Opens each device on first use."""
-
-    def __init__(self, fabric: Fabric) -> None:
-        self.fabric = fabric
-        self.opened: dict[str, Device] = {}
-        self._opening = anyio.Lock()
-
-    async def open(self, nic: Nic) -> Device:
-        if nic.device in self.opened:
-            return self.opened[nic.device]
-        async with self._opening:
-            if nic.device not in self.opened:
-                domain = await self.fabric.open_domain(nic.device)
-                # An iWARP device answers a READ with a write. Granting that saves a second pin.
-                is_iwarp = nic.network is Network.IWARP and nic.device != SOFT
-                sink = Access.REMOTE_WRITE if is_iwarp else Access.LOCAL_WRITE
-                try:
-                    pools = (
-                        await Pool.open(domain, Access.REMOTE_READ),
-                        await Pool.open(domain, sink),
-                    )
-                except BaseException:
-                    await anyio.aclose_forcefully(domain)
-                    raise
-                self.opened[nic.device] = Device(nic.device, domain, *pools)
-        return self.opened[nic.device]
 
 
 def rail_names(rails: RailNames) -> tuple[list[str], str]:

@@ -18,8 +18,8 @@ from ..._util.signals import Signal
 from .._errors import ProtocolError
 from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
+from .devices import Device, Devices
 from .joining import Route, join
-from .nics import Device, Devices
 
 logger = logging.getLogger("anyrdma")
 
