@@ -17,7 +17,6 @@ from ._core.memory.domain import Domain
 from ._core.running.runtime import Runtime, open_runtime
 from ._core.setup.accepting import Acceptor
 from ._core.setup.addressing import (
-    Host,
     check_address,
     find_device,
     places_to_listen,
@@ -33,6 +32,7 @@ from ._stream.handshake import connect_stream
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
 from ._util.fields import seconds
+from ._util.interfaces import Host
 from ._util.scopes import scope
 
 _T = TypeVar("_T")

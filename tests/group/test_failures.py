@@ -155,3 +155,29 @@ async def test_a_rank_that_runs_far_ahead_is_held_back_and_loses_nothing():
             assert value == number
 
     await on_all_ranks(SOFT, 2, body)
+
+
+async def test_a_rank_that_calls_nothing_can_wait_for_the_group_to_break():
+    async def body(group):
+        assert group.error is None
+        if group.rank == 1:
+            await (await group.peer(0)).receive()
+            raise KeyError("its own")
+        await (await group.peer(1)).send(b"now")
+        error = await group.wait_broken()
+        assert str(group.error) == str(error)
+        return error
+
+    assert_all_name((await run_ranks(SOFT, 2, body))[:1], [1], "rank 1 raised KeyError")
+
+
+async def test_a_timeout_is_checked_when_it_is_set_and_a_closed_group_never_breaks():
+    async def body(group):
+        return group
+
+    (group,) = await on_all_ranks(SOFT, 1, body, timeout=5)
+    with pytest.raises(ValueError, match="timeout must be a positive number"):
+        group.timeout = 0
+    assert group.timeout == 5
+    with pytest.raises(anyio.ClosedResourceError):
+        await group.wait_broken()

@@ -47,7 +47,7 @@ async def test_a_rank_that_dies_or_freezes_is_named(anyio_backend, culprit, fate
                 await (await group.peer(culprit)).send(b"now")
             if fate == signal.SIGSTOP:
                 # Starting the other process may take longer than this.
-                group._patience = 1
+                group.timeout = 1
             with pytest.raises(GroupError) as caught:
                 await group.all_reduce(numpy.zeros(100_000))
             errors.append(caught.value)

@@ -3,7 +3,7 @@
 import random
 from typing import NamedTuple
 
-from anyrdma.transfer._arrays.layout import Paging
+from anyrdma._util.layout import Paging
 from anyrdma.transfer._arrays.spans import MOST_SPANS, Pieces, size_of, skip, split
 from anyrdma.transfer._loans import planning
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from anyrdma.transfer._arrays.layout import Paging, Spec, Structure
+from anyrdma._util.layout import Paging, Spec, Structure
 from anyrdma.transfer._errors import ProtocolError
 from anyrdma.transfer._protocol import wire
 from anyrdma.transfer._rails.nics import pair_up

@@ -8,13 +8,13 @@ from typing import Final
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._core.connections.connection import Connection
-from .._core.connections.patience import wait_for_peer
 from .._core.connections.private_memory import register_until_end
 from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.queues import SendQueue
 from .._core.connections.states import State
 from .._core.memory.regions import MemoryRegion
 from .._model.provider import Completion
+from .._util.patience import wait_for_peer
 from .._util.signals import Signal
 from .inline_sends import InlineSends
 from .keepalive import keep_alive

@@ -10,7 +10,6 @@ import errno
 from collections.abc import Callable
 from typing import Final
 
-from .._core.connections.patience import Countdown
 from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.states import State
 from .._core.memory.domain import Domain
@@ -19,6 +18,7 @@ from .._core.setup.connecting import Way, connect, find_route
 from .._core.setup.listening import Request
 from .._model.errors import RdmaError
 from .._model.options import Options
+from .._util.patience import Countdown
 from .driver import StreamDriver
 from .protocol import StreamProtocol
 from .sizes import choose_sizes, queue_depths, request_greeting
@@ -139,8 +139,8 @@ class Handshake:
             return
         qp.observe(self._on_state)
         self._countdowns = [
-            Countdown(qp.runtime, qp.reactor, promptly, on_slow),
-            Countdown(qp.runtime, qp.reactor, qp.options.handshake_timeout, self._give_up),
+            Countdown(qp.runtime.timers, qp.reactor, promptly, on_slow),
+            Countdown(qp.runtime.timers, qp.reactor, qp.options.handshake_timeout, self._give_up),
         ]
         try:
             qp.link.accept(self._reply.to_bytes())

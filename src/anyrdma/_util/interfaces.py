@@ -6,6 +6,9 @@ import socket
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
+from typing import TypeAlias
+
+Host: TypeAlias = str | IPv4Address | IPv6Address
 
 _SIOCGIFADDR = 0x8915
 _IFREQ_SIZE = 40

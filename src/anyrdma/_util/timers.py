@@ -1,9 +1,10 @@
-"""Coarse timers, all served by one task."""
+"""Timers that are all served by one task, and so are cheap to set and to cancel."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Final
 
 import anyio
 
@@ -12,12 +13,19 @@ from .peer_log import logger
 
 Callback = Callable[[], None]
 
+#: ``call_later`` takes up to this many times its delay.
+LATEST: Final = 9 / 8
+
 
 class Timers:
-    """Callbacks, each due at most once. ``clock`` is the event loop's."""
+    """Callbacks, each due at most once. ``clock`` is the event loop's.
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
+    With ``shield``, only :meth:`stop` ends :meth:`run`, so timers work while their owner closes.
+    """
+
+    def __init__(self, clock: Callable[[], float], *, shield: bool = True) -> None:
+        self._shield = shield
+        self.clock = clock
         self._due: dict[float, dict[Callback, None]] = {}
         self._deadlines: dict[Callback, float] = {}
         #: Its deadline is when ``run`` next wakes.
@@ -26,8 +34,11 @@ class Timers:
 
     def call_later(self, delay: float, callback: Callback) -> None:
         """Call ``callback`` once, up to an eighth late. This replaces its earlier timer."""
+        self.call_at(self._deadline_after(delay), callback)
+
+    def call_at(self, deadline: float, callback: Callback) -> None:
         self.cancel(callback)
-        if (deadline := self._deadline_after(delay)) == math.inf:
+        if deadline == math.inf:
             return
         self._deadlines[callback] = deadline
         self._due.setdefault(deadline, {})[callback] = None
@@ -43,8 +54,8 @@ class Timers:
         if delay == math.inf:
             return delay
         # Rounding lets the timers of a thousand idle streams share a few wake-ups.
-        grain = delay / 8
-        return math.ceil((self._clock() + delay) / grain) * grain
+        grain = delay * (LATEST - 1)
+        return math.ceil((self.clock() + delay) / grain) * grain
 
     def cancel(self, callback: Callback) -> None:
         deadline = self._deadlines.pop(callback, None)
@@ -59,8 +70,8 @@ class Timers:
 
     def call_due(self) -> None:
         """Call what is due, earliest first."""
-        now = self._clock()
-        while not self._stopped and (deadline := self.next_deadline) <= now:
+        now = self.clock()
+        for deadline in sorted([each for each in self._due if each <= now]):
             # A callback may cancel others, so each is looked up only when its turn comes.
             while not self._stopped and (callbacks := self._due.get(deadline)):
                 callback = next(iter(callbacks))
@@ -73,7 +84,7 @@ class Timers:
     @defers_ctrl_c
     async def run(self) -> None:
         while not self._stopped:
-            with anyio.CancelScope(deadline=self.next_deadline, shield=True) as self._sleep:
+            with anyio.CancelScope(deadline=self.next_deadline, shield=self._shield) as self._sleep:
                 await anyio.sleep_forever()
             self.call_due()
 

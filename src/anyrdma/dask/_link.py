@@ -13,6 +13,7 @@ from anyio import BrokenResourceError, BusyResourceError, ClosedResourceError, E
 from anyio.abc import TaskGroup
 
 from .. import Access, MemoryRegion, RdmaAttribute, RdmaError, RdmaStream
+from .._util.patience import wait_for_peer
 from . import _records as records
 from ._records import Frame, Kind, RecordError
 from ._settings import SHUTDOWN_TIMEOUT, patience
@@ -24,9 +25,8 @@ logger = logging.getLogger("anyrdma.dask")
 _ONE_SIDED = 512 << 10
 #: Smaller frames are copied together, which costs less than a send for each.
 _JOINED = 64 << 10
-#: A peer that is not busy confirms a close within so many pauses of so many seconds. They are
-#: counted, so that a stall of our own loop uses up only one.
-_CLOSE_PAUSES, _CLOSE_PAUSE = 20, 0.005
+#: A peer that is not busy confirms a close within this many seconds.
+_PROMPT_CLOSE = 0.1
 CLOSED_HERE = "the comm was closed"
 
 _LOST = (BrokenResourceError, ClosedResourceError, EndOfStream)
@@ -286,9 +286,8 @@ class Link:
         self._inbox.clear()
         self._changed.set()
         self._may_read.set()
-        for _ in range(_CLOSE_PAUSES):
-            if not self._task.done():
-                await asyncio.wait([self._task], timeout=_CLOSE_PAUSE)
+        task = self._task
+        await wait_for_peer(None, _PROMPT_CLOSE, task.done, lambda: asyncio.wait([task]), steps=20)
 
     async def _close_after_sends(self) -> None:
         try:

@@ -10,11 +10,14 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import anyio
 
+from .._util.patience import Countdown
 from .._util.signals import Signal
+from .._util.timers import Timers
 from ..transfer import DeclinedError, Offer, WithdrawnError
 from . import _wire as wire
 from ._errors import Failure
@@ -24,9 +27,12 @@ from ._views import clear_traceback, letting_go
 #: Host memory as bytes, or else a list of anything that a transfer takes.
 Data: TypeAlias = memoryview | list[Any]
 
-#: In seconds.
+#: How often a collective looks at its progress, in seconds. That costs less than setting a timer
+#: anew for each message.
 _TICK = 0.25
-_BLAME_TICKS, _PRESENT_TICKS = 4, 20
+#: A rank that is blamed has this many seconds to answer. One that answers has so many such rounds
+#: to find the rank that is really missing.
+_ROUND, _ROUNDS = 1.0, 5
 _SIGNATURES_KEPT = 2048
 
 
@@ -43,13 +49,13 @@ class Context:
 
 
 class Contexts:
-    """Hands each message to its collective, and watches over those that wait."""
+    """Hands each message, and all news of the group, to the collectives that it concerns."""
 
     def __init__(self, node: Node) -> None:
         self.node = node
         self._all: dict[bytes, Context] = {}
         self.running: set[Collective] = set()
-        self.started = Signal()
+        self.timers = Timers(anyio.current_time, shield=False)
         node.on_step, node.on_news = self._on_step, self._on_news
 
     def get(self, name: bytes) -> Context:
@@ -106,14 +112,6 @@ class Contexts:
             if self.node.failure is not None or self.node.is_closed:
                 collective.scope.cancel()
 
-    async def watch(self) -> None:
-        while True:
-            if not self.running:
-                await self.started.wait()
-            await anyio.sleep(_TICK)
-            for collective in list(self.running):
-                collective.tick()
-
 
 def _text(signature: bytes) -> str:
     return signature.decode(errors="replace")
@@ -147,8 +145,8 @@ class Collective:
         #: The ranks that it waits for, once for each wait.
         self._awaited: list[int] = []
         self._probed: set[int] = set()
-        self._quiet_ticks = 0
-        self._ticks_since_blame: int | None = None
+        self._has_progressed = self._is_blaming = False
+        self._countdown: Countdown | None = None
 
     async def run(self, algorithm: Callable[..., Awaitable[None]], *arguments: object) -> None:
         context, node, contexts = self._context, self._node, self._contexts
@@ -160,7 +158,7 @@ class Collective:
         if len(context.signatures) > _SIGNATURES_KEPT:
             context.signatures.popitem(last=False)
         contexts.running.add(self)
-        contexts.started.notify()
+        contexts.timers.call_later(_TICK, self._tick)
         try:
             with self.scope:
                 for (sender, _), (step, _) in context.inbox.get(self._number, {}).items():
@@ -191,6 +189,8 @@ class Collective:
         finally:
             context.current = None
             contexts.running.discard(self)
+            contexts.timers.cancel(self._tick)
+            self._stop_countdown()
             for sender, _ in context.inbox.pop(self._number, ()):
                 node.taken(sender)
         node.check()
@@ -262,32 +262,46 @@ class Collective:
 
     def _progress(self, member: int) -> None:
         self._awaited.remove(member)
-        self._quiet_ticks, self._ticks_since_blame = 0, None
+        self._has_progressed, self._is_blaming = True, False
+        self._stop_countdown()
 
-    def tick(self) -> None:
-        """Time is counted in ticks, so that a stall of our own loop is not held against a peer."""
-        self._quiet_ticks += 1
-        if self._quiet_ticks > 1:
-            for member in set(self._awaited) - self._probed:
-                self._probed.add(member)
-                self._node.tell_rank(member, self._header(wire.PROBE, 0))
-        if self._ticks_since_blame is None:
-            if (self._quiet_ticks - 1) * _TICK >= self._patience:
-                self.blame_others()
+    def _count_down(self, seconds: float, on_expiry: Callable[[], None]) -> None:
+        self._stop_countdown()
+        self._countdown = Countdown(self._contexts.timers, None, seconds, on_expiry, _TICK)
+
+    def _stop_countdown(self) -> None:
+        if self._countdown is not None:
+            self._countdown.cancel()
+            self._countdown = None
+
+    def _tick(self) -> None:
+        self._contexts.timers.call_later(_TICK, self._tick)
+        if self._has_progressed:
+            self._has_progressed = False
             return
-        self._ticks_since_blame += 1
-        silent = [member for member in self._awaited if member not in self.present]
-        if self._awaited and self._ticks_since_blame > (_BLAME_TICKS if silent else _PRESENT_TICKS):
-            member, call = (silent or self._awaited)[0], _text(self._signature)
-            message = f"rank {member} has been silent in {call} for over {self._patience:g} s"
-            self._node.fail(Failure(message, (member,), True))
+        for member in set(self._awaited) - self._probed:
+            self._probed.add(member)
+            self._node.tell_rank(member, self._header(wire.PROBE, 0))
+        if self._countdown is None:
+            # The tick that has just passed was silent too.
+            self._count_down(max(self._patience - _TICK, _TICK / 2), self.blame_others)
 
     def blame_others(self) -> None:
-        if self._ticks_since_blame is None:
-            self._ticks_since_blame = 0
+        if not self._is_blaming:
+            self._is_blaming = True
             self.present.clear()
             for member in set(self._awaited):
                 self._node.tell_rank(member, self._header(wire.BLAME, 0))
+            self._count_down(_ROUND, partial(self._judge, 1))
+
+    def _judge(self, rounds: int) -> None:
+        silent = [member for member in self._awaited if member not in self.present]
+        if silent or (self._awaited and rounds >= _ROUNDS):
+            member, call = (silent or self._awaited)[0], _text(self._signature)
+            message = f"rank {member} has been silent in {call} for over {self._patience:g} s"
+            self._node.fail(Failure(message, (member,), True))
+        else:
+            self._count_down(_ROUND, partial(self._judge, rounds + 1))
 
 
 def is_short(data: Data) -> bool:

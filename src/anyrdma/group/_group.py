@@ -13,6 +13,8 @@ from typing import Any, final
 import anyio
 from anyio.lowlevel import checkpoint
 
+from .._util.fields import plain
+from .._util.layout import overlap
 from ..transfer import Peer
 from . import _moving as moving
 from . import _reducing as reducing
@@ -29,7 +31,6 @@ from ._operands import (
     cut,
     even_counts,
     one_array,
-    overlap,
     shorten,
     summary,
 )
@@ -52,14 +53,14 @@ class Group:
     """
 
     def __init__(
-        self, contexts: Contexts, name: bytes, members: Sequence[int], patience: float
+        self, contexts: Contexts, name: bytes, members: Sequence[int], timeout: float
     ) -> None:
         self._contexts = contexts
         self._context = contexts.get(name)
         self._node = contexts.node
         self._members = members
         self._rank = members.index(self._node.rank)
-        self._patience = patience
+        self._timeout = timeout
         self._subgroups: Counter[tuple[int, ...]] = Counter()
         self._scratch: memoryview | None = None
 
@@ -73,6 +74,31 @@ class Group:
         """How many ranks there are."""
         return len(self._members)
 
+    @property
+    def timeout(self) -> float:
+        """How many seconds a call waits for a silent rank. Setting it affects later calls."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._timeout = checked_timeout(seconds)
+
+    @property
+    def error(self) -> GroupError | None:
+        """What broke the group, or ``None`` while it is whole."""
+        return None if self._node.failure is None else self._node.failure.error()
+
+    async def wait_broken(self) -> GroupError:
+        """Wait until the group breaks, and return :attr:`error`.
+
+        :raises anyio.ClosedResourceError: if it is closed first
+        """
+        await checkpoint()
+        while (error := self.error) is None:
+            self._node.check()
+            await self._node.changes.wait()
+        return error
+
     async def peer(self, rank: int) -> Peer:
         """Return the program's own link to another rank, which the group closes.
 
@@ -84,7 +110,7 @@ class Group:
         self._node.check()
         member = self._members[rank]
         try:
-            with anyio.fail_after(self._patience):
+            with anyio.fail_after(self._timeout):
                 return await self._node.own_link_to(member)
         except GroupError:
             raise
@@ -107,7 +133,7 @@ class Group:
         self._subgroups[chosen] += 1
         source = f"{self._context.name.hex()} {self._subgroups[chosen]} {list(chosen)}"
         name = hashlib.blake2b(source.encode(), digest_size=8).digest()
-        return Group(self._contexts, name, [self._members[each] for each in chosen], self._patience)
+        return Group(self._contexts, name, [self._members[each] for each in chosen], self._timeout)
 
     async def barrier(self) -> None:
         """Return once every rank has called this."""
@@ -269,7 +295,7 @@ class Group:
         self, call: str, algorithm: Callable[..., Awaitable[None]], *arguments: object
     ) -> None:
         collective = Collective(
-            self._contexts, self._context, self._members, self._rank, call, self._patience
+            self._contexts, self._context, self._members, self._rank, call, self._timeout
         )
         try:
             await collective.run(algorithm, *arguments)
@@ -281,6 +307,13 @@ class Group:
         node = self._node
         state = ", closed" if node.is_closed else ", broken" if node.failure else ""
         return f"<Group, rank {self._rank} of {self.size}{state}>"
+
+
+def checked_timeout(timeout: float | None) -> float:
+    seconds = math.inf if timeout is None else plain(timeout)
+    if not (isinstance(seconds, int | float) and seconds > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    return seconds
 
 
 def _to_reduce(array: Any, op: str, *, writable: bool) -> tuple[Operand, Arithmetic]:

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 import anyio
 
+from .._util.layout import address_of
 from ._collective import Collective, Data
-from ._operands import address_of
 from ._views import letting_go
 
 #: One chunk is prepared while another moves.

@@ -3,27 +3,25 @@
 from __future__ import annotations
 
 import errno
-import math
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack
 
 import anyio
 
 from .. import Options
-from .._util.fields import plain
+from .._util.interfaces import Host
 from .._util.scopes import scope
 from ..transfer import open_agent
-from ..transfer.internal import Host, RailNames
 from . import _launcher as launcher
 from ._collective import Contexts
 from ._errors import Failure
-from ._group import Group
+from ._group import Group, checked_timeout
 from ._node import Node
 from ._rendezvous import Meeting, Store, host_meeting, join_meeting
 
 #: In seconds. A rank that fails has this long to tell the others why.
-_LAST_WORD = 1.0
+_FAILURE_NOTICE_TIMEOUT = 1.0
 
 
 @scope("anyrdma.group")
@@ -35,7 +33,7 @@ async def open_group(
     port: int | None = None,
     store: Store | None = None,
     timeout: float | None = 600,  # noqa: ASYNC109 (it limits silence, not the call)
-    rails: RailNames = None,
+    rails: Host | Iterable[Host] | None = None,
     provider: str | None = None,
     options: Options | None = None,
     spin: float | None = None,
@@ -52,9 +50,7 @@ async def open_group(
     :raises GroupError: if a rank is missing, has joined twice or disagrees on the size
     """
     rank, size = launcher.rank_and_size(rank, size)
-    patience = math.inf if timeout is None else plain(timeout)
-    if not (isinstance(patience, int | float) and patience > 0):
-        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    patience = checked_timeout(timeout)
     name = launcher.first_host() if host is None else str(host)
     if size == 1:
         name, port, store = name or "127.0.0.1", 0, None
@@ -104,17 +100,18 @@ async def open_group(
         async with anyio.create_task_group() as tasks:
             contexts = Contexts(node := Node(agent, rank, meeting, tasks))
             node.start()
-            tasks.start_soon(contexts.watch)
+            tasks.start_soon(contexts.timers.run)
             try:
                 yield Group(contexts, bytes(8), range(size), patience)
             except anyio.get_cancelled_exc_class():
                 node.is_closed = True
+                node.changes.notify()
                 raise
             except BaseException as error:
                 # Kept by hand, since the task group would wrap it.
                 failure = error
                 node.fail(Failure(f"rank {rank} raised {error!r}", (rank,)))
-            with anyio.move_on_after(_LAST_WORD if failure else patience):
+            with anyio.move_on_after(_FAILURE_NOTICE_TIMEOUT if failure else patience):
                 await node.leave(contexts.counts())
             tasks.cancel_scope.cancel()
         if failure is not None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
+from .._util.describing import describe
+from .._util.layout import Arrays, Structure, extents_of
 from ..transfer import Spec
-from ..transfer.internal import Arrays, Buffer, Structure, describe, extents_of
 
 #: In a signature, more specs than this are replaced by a digest.
 _SPECS_SHOWN = 3
@@ -94,28 +95,6 @@ def check_fit(name: str, blocks: Sequence[Operand], own: Operand, rank: int) -> 
     if len(blocks[rank].data) != len(own.data):
         counts = (len(each.data) // own.spec.itemsize for each in (blocks[rank], own))
         raise ValueError("{} has {} elements for this rank, not {}".format(name, *counts))
-
-
-def address_of(data: memoryview) -> int:
-    return Buffer(data, len(data), not data.readonly).address
-
-
-def overlap(written: Iterable[memoryview], read: Iterable[memoryview] = ()) -> bool:
-    """Say whether any block that is written shares memory with another block."""
-    spans = sorted(
-        (address_of(data), len(data), is_written)
-        for blocks, is_written in ((written, True), (read, False))
-        for data in blocks
-        if data
-    )
-    end_of_any = end_of_written = 0
-    for start, length, is_written in spans:
-        if start < (end_of_any if is_written else end_of_written):
-            return True
-        end_of_any = max(end_of_any, start + length)
-        if is_written:
-            end_of_written = start + length
-    return False
 
 
 def _in_order_of_names(arrays: Arrays) -> Arrays:

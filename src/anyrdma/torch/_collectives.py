@@ -9,8 +9,8 @@ import numpy
 import torch
 from torch import Tensor
 
+from .._util.layout import overlap
 from ..group import Group
-from ..group._operands import overlap
 from ._staging import bytes_of, dense, flat, joined, store
 
 

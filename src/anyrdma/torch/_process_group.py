@@ -77,7 +77,7 @@ class ProcessGroupAnyrdma(dist.ProcessGroup):
         return self
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._runner.timeout = timeout.total_seconds()
+        self._runner.timeout = max(timeout, timedelta.resolution).total_seconds()
 
     def shutdown(self) -> None:
         self._runner.close()

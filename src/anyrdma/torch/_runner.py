@@ -14,10 +14,10 @@ import anyio
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from .._util.loop_thread import LoopThread
 from .._util.signals import Signal
 from ..group import Group, GroupError, open_group
 from ..transfer import DeclinedError, WithdrawnError
-from ..transfer._threaded import LoopThread
 from ._messages import Mailbox
 from ._work import Work
 
@@ -121,7 +121,8 @@ class Runner:
                         )
                     self._tasks.cancel_scope.cancel()
                 # A broken group is left by raising, which waits for no frozen rank.
-                self._group._node.check()
+                if (broken := self._group.error) is not None:
+                    raise broken
         except Exception as error:
             if not self._joined.is_completed():
                 self._finish(self._joined, error)
@@ -129,7 +130,7 @@ class Runner:
                 raise
 
     async def _run(self, job: _Job) -> None:
-        self._group._patience = job.seconds
+        self._group.timeout = job.seconds
         try:
             await job.function(self._group, *job.arguments)
         except Exception as error:
@@ -137,7 +138,7 @@ class Runner:
         else:
             self._finish(job.work, None)
         finally:
-            self._group._patience = self.timeout
+            self._group.timeout = self.timeout
 
     def _start_message(
         self, work: Work, function: Callable[..., Awaitable[int | None]], arguments: Any
@@ -147,8 +148,7 @@ class Runner:
                 with scope:
                     work.source = await function(self._mailbox, *arguments)
                 if scope.cancelled_caught:
-                    self._group._node.check()
-                    raise TimeoutError("it was given up")
+                    raise self._group.error or TimeoutError("it was given up")
             except Exception as error:
                 self._finish(work, error)
             else:
@@ -158,7 +158,7 @@ class Runner:
 
         if not self._is_stopping and not self._is_closed:
             self._messages[work] = scope = anyio.CancelScope()
-            if self._group._node.failure is not None:
+            if self._group.error is not None:
                 scope.cancel()
             self._tasks.start_soon(run, scope)
 
@@ -168,9 +168,7 @@ class Runner:
 
     async def _watch(self) -> None:
         """When the group breaks, fail the messages too: the ranks they wait for may be stuck."""
-        node = self._group._node
-        while node.failure is None:
-            await node.changes.wait()
+        await self._group.wait_broken()
         for scope in self._messages.values():
             scope.cancel()
 

@@ -1,8 +1,8 @@
 """Moving tensors between agents: the sender lends arrays, and the receiver READs them."""
 
+from .._util.describing import Pages
+from .._util.layout import Spec
 from ._agent import Agent, open_agent
-from ._arrays.describing import Pages
-from ._arrays.layout import Spec
 from ._blocking import (
     BlockingAgent,
     BlockingOffer,

@@ -21,20 +21,20 @@ from .. import (
     choose_provider,
     open_fabric,
 )
+from .._util.describing import describe
+from .._util.interfaces import Host
+from .._util.patience import wait_for_peer
 from .._util.scopes import scope
 from .._util.signals import Signal
-from ._arrays.describing import describe
 from ._errors import Owner, ProtocolError
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
 from ._peer import Peer
 from ._rails.devices import Devices
 from ._rails.greeting import greet
-from ._rails.nics import SOFT, Host, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
+from ._rails.nics import SOFT, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
 
 logger = logging.getLogger("anyrdma")
-
-_STEPS = 8
 
 
 @final
@@ -153,21 +153,22 @@ class Agent:
         self._owner.check_caller()
 
     async def _greet(self, stream: RdmaStream, timeout: float, *, dials: bool) -> Peer:  # noqa: ASYNC109
-        async def count_down() -> None:
-            # A stall of our own event loop uses up only one step of the peer's time.
-            for _ in range(_STEPS):
-                await anyio.sleep(timeout / _STEPS)
-            tasks.cancel_scope.cancel()
-
         routes = failure = None
+        ended = anyio.Event()
+
+        async def exchange_greetings() -> None:
+            nonlocal routes, failure
+            try:
+                nics = self._nics or [nic_of(stream)]
+                routes = await greet(stream, nics, self._options, dials=dials)
+            except Exception as error:
+                failure = error
+            ended.set()
+
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(count_down)
-                try:
-                    nics = self._nics or [nic_of(stream)]
-                    routes = await greet(stream, nics, self._options, dials=dials)
-                except Exception as error:
-                    failure = error
+                tasks.start_soon(exchange_greetings)
+                await wait_for_peer(None, timeout, ended.is_set, ended.wait)
                 tasks.cancel_scope.cancel()
             if routes is None:
                 if isinstance(failure, RdmaError):

@@ -15,13 +15,14 @@ import anyio
 from anyio.abc import AsyncResource
 
 from .. import Options
+from .._util.interfaces import Host
+from .._util.layout import Spec
+from .._util.loop_thread import Call, LoopThread, seconds_in
 from ._agent import Agent, open_agent
-from ._arrays.layout import Spec
 from ._loans.pins import Pinned
 from ._offer import DEFAULT_MAX_BYTES, Offer
 from ._peer import Peer
-from ._rails.nics import Host, RailNames
-from ._threaded import Call, LoopThread, seconds_in
+from ._rails.nics import RailNames
 
 _T = TypeVar("_T")
 _R = TypeVar("_R", bound=AsyncResource)

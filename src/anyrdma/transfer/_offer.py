@@ -8,8 +8,8 @@ from typing import Any, Self, final
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ._arrays.describing import describe
-from ._arrays.layout import Arrays, Spec
+from .._util.describing import describe
+from .._util.layout import Arrays, Spec
 from ._arrays.matching import allocate, arrange, match
 from ._loans.borrowing import Borrowed, Borrower
 from ._loans.reading import read

@@ -12,7 +12,7 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from .._util.buffers import flat_view
-from ._arrays.describing import describe
+from .._util.describing import describe
 from ._errors import ProtocolError
 from ._loans.borrowing import Borrower
 from ._loans.lending import Lender

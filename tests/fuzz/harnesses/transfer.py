@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from anyrdma.transfer._arrays.layout import Paging, Spec, Structure
+from anyrdma._util.layout import Paging, Spec, Structure
 from anyrdma.transfer._arrays.spans import LONGEST_PIECE, size_of, split
 from anyrdma.transfer._errors import ProtocolError
 from anyrdma.transfer._protocol import wire as wire

@@ -276,6 +276,11 @@ class ManagedQueuePair:
     def begin_closing(self) -> None:
         self._advance(Trigger.CLOSE)
 
+    def catch_up(self, moment: float) -> None:
+        """Dispatch all the news and completions that had arrived by ``moment``."""
+        self.reactor.catch_up(moment)
+        self.reap()
+
     def give_up_closing(self) -> None:
         """End, and say so in the log, since closing raises nothing."""
         self.begin_closing()

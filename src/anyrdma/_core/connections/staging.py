@@ -10,11 +10,11 @@ from anyio import ClosedResourceError, Lock
 
 from ..._model.flags import Access
 from ..._util.bounce import LONGEST_COPY, BounceBuffers, Claim, should_pin
+from ..._util.patience import wait_for_peer
 from ..._util.signals import Signal
 from ..memory.borrowing import borrow
 from ..memory.kinds import Memory
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
-from .patience import wait_for_peer
 from .private_memory import register_until_end
 from .queue_pair import ManagedQueuePair
 

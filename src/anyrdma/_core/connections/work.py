@@ -11,10 +11,10 @@ from anyio.lowlevel import checkpoint
 from ..._model.completions import WorkCompletion, WorkStatus
 from ..._model.errors import RdmaError, WorkError
 from ..._model.provider import Completion
+from ..._util.patience import wait_for_peer
 from ..._util.signals import Signal, WaitingLine
 from ..running.runtime import Stage
 from .batches import Batch
-from .patience import wait_for_peer
 from .queue_pair import ManagedQueuePair
 from .queues import ReceiveQueue, Reservation, Step
 from .states import State

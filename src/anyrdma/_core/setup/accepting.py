@@ -12,9 +12,9 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.addresses import Address
 from ..._model.options import Options
+from ..._util.patience import Countdown
 from ..._util.signals import Signal, WaitingLine
 from ..connections.connection import Connection, new_connection
-from ..connections.patience import Countdown
 from ..connections.queue_pair import ManagedQueuePair
 from ..connections.settings import check_settings
 from ..memory.domain import Domain
@@ -66,7 +66,7 @@ class IncomingConnection(AsyncResource):
         try:
             await checkpoint()
             countdown = Countdown(
-                qp.runtime, qp.reactor, qp.options.handshake_timeout, self._give_up
+                qp.runtime.timers, qp.reactor, qp.options.handshake_timeout, self._give_up
             )
             try:
                 if not qp.state.ended:

@@ -14,13 +14,12 @@ from ..._model.addresses import Address
 from ..._model.errors import UnsupportedError
 from ..._model.provider import Device, ProviderKind
 from ..._util.fields import unsigned
+from ..._util.interfaces import Host
 from ..._util.peer_log import logger
 from ..memory.domain import Domain
 from ..running.providers import by_name, fallback, preferred
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime
-
-Host = str | ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 def provider_setting(provider: str | None) -> str:

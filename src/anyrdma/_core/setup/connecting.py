@@ -16,16 +16,17 @@ from ..._model.errors import RdmaError
 from ..._model.options import Options
 from ..._model.provider import Link, LinkChange, LinkEvent
 from ..._util.buffers import flat_view
+from ..._util.interfaces import Host
+from ..._util.patience import Countdown
 from ..._util.signals import Signal
 from ..connections.connection import Connection
-from ..connections.patience import Countdown
 from ..connections.queue_pair import ManagedQueuePair
 from ..connections.settings import traffic_of
 from ..connections.states import State
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage
-from .addressing import Host, check_address, reactor_for, resolve
+from .addressing import check_address, reactor_for, resolve
 
 if TYPE_CHECKING:
     from ..._util.buffers import Buffer
@@ -145,7 +146,9 @@ async def find_route(
         link = reactor.provider.resolve(address, source, device, traffic_of(options))
         reactor.routes[link] = resolution.on_event
         runtime.own(resolution, Stage.LISTENERS)
-        countdown = Countdown(runtime, reactor, options.connect_timeout, resolution.signal.notify)
+        countdown = Countdown(
+            runtime.timers, reactor, options.connect_timeout, resolution.signal.notify
+        )
         try:
             with woken_by_closing(domain, resolution.signal):
                 await resolution.signal.wait()
@@ -174,7 +177,9 @@ async def connect(qp: ManagedQueuePair, private_data: bytes, spent: float = 0.0)
             qp.end(_timed_out(qp.options))
 
     with qp.reactor.naming_errors(f"connect to {qp.remote_address}"):
-        countdown = Countdown(qp.runtime, qp.reactor, qp.options.connect_timeout - spent, give_up)
+        countdown = Countdown(
+            qp.runtime.timers, qp.reactor, qp.options.connect_timeout - spent, give_up
+        )
         try:
             if not qp.state.ended and qp.link.connect_blocks:
                 await _connect_in_thread(qp, private_data)

@@ -17,9 +17,9 @@ from anyio.lowlevel import checkpoint
 from ..._model.addresses import Address
 from ..._model.options import Options
 from ..._model.provider import Link, LinkChange, LinkEvent, Listener
+from ..._util.patience import Countdown
 from ..._util.peer_log import logger
 from ..connections.connection import Attributes, local_attributes
-from ..connections.patience import Countdown
 from ..connections.settings import traffic_of
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
@@ -250,7 +250,7 @@ class ListeningPort:
             else:
                 self._drop_silent(link)
 
-        self._silent[link] = reactor, Countdown(self._runtime, reactor, seconds, expire)
+        self._silent[link] = reactor, Countdown(self._runtime.timers, reactor, seconds, expire)
 
     def _drop_silent(self, link: Link) -> None:
         if not self.closed:

@@ -13,13 +13,14 @@ from ..._model.addresses import Endpoint
 from ..._model.options import Options
 from ..._model.provider import DirectLink
 from ..._util.fields import unsigned
+from ..._util.interfaces import Host
+from ..._util.patience import Countdown
 from ..connections.connection import Connection, new_connection
-from ..connections.patience import Countdown
 from ..connections.queue_pair import ManagedQueuePair
 from ..connections.states import State
 from ..memory.domain import Domain
 from ..running.runtime import Runtime
-from .addressing import Host, find_device, resolve
+from .addressing import find_device, resolve
 
 
 @final
@@ -80,7 +81,7 @@ class PreparedConnection(AsyncResource):
         qp.establish()
         if self._link.awaits_peer:
             timeout = qp.options.connect_timeout
-            self._countdown = Countdown(qp.runtime, qp.reactor, timeout, self._give_up)
+            self._countdown = Countdown(qp.runtime.timers, qp.reactor, timeout, self._give_up)
             qp.observe(self._on_state)
         return self._connection
 

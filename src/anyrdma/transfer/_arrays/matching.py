@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from .layout import Arrays, Spec, Structure, label
+from ..._util.layout import Arrays, Spec, Structure, label
 
 _STRUCTURES = {
     Structure.NONE: "no arrays",

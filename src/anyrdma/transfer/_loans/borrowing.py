@@ -8,8 +8,8 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.lowlevel import checkpoint
 
+from ..._util.layout import Structure
 from ..._util.signals import Signal
-from .._arrays.layout import Structure
 from .._arrays.spans import Place, Span
 from .._errors import ProtocolError
 from .._protocol import wire

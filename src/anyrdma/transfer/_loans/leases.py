@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ... import MemoryRegion, RdmaError
 from ..._util.bounce import Claim, should_pin
-from .._arrays.layout import Buffer, Paging, extents_of, offset_of
+from ..._util.layout import Buffer, Paging, extents_of, offset_of
 from .._arrays.spans import Place, Span, size_of
 from .._rails.devices import Device, lacks_memory
 from .pins import Pin

@@ -13,8 +13,8 @@ from contextlib import AsyncExitStack
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
+from ..._util.layout import Arrays, Spec, Structure
 from ..._util.signals import Signal
-from .._arrays.layout import Arrays, Spec, Structure
 from .._arrays.spans import Place, Span
 from .._errors import DeclinedError, ProtocolError
 from .._protocol import wire

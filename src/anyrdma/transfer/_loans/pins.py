@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 
 from ... import Access, MemoryRegion
 from ..._util.bounce import should_pin
-from .._arrays.layout import Buffer
+from ..._util.layout import Buffer
 from .._errors import Owner
 from .._rails.devices import Device, close_all
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ... import Batch, Connection, MemoryRegion, ReadWorkRequest, RemoteMemoryRegion
-from .._arrays.layout import Paging, offset_of
+from ..._util.layout import Paging, offset_of
 from .._arrays.spans import Place, Span
 
 #: A READ cannot be recalled, so this is what a cancelled transfer may have to wait for.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import anyio
 
 from ... import Connection, MemoryRegion, RdmaError
-from .._arrays.layout import Arrays
+from ..._util.layout import Arrays
 from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
 from .._errors import WithdrawnError
 from .._protocol import wire

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from struct import Struct
 from typing import Final, NamedTuple
 
-from .._arrays.layout import Paging, Spec, Structure
+from ..._util.layout import Paging, Spec, Structure
 from .._arrays.spans import LONGEST_PIECE, MOST_SPANS, Place, Span
 from .._errors import ProtocolError
 

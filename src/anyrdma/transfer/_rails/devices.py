@@ -12,7 +12,7 @@ import anyio
 from ... import Access, Domain, Fabric, MemoryRegion, RdmaError
 from ..._util.bounce import LONGEST_COPY, BounceBuffers, Claim, fresh_pages
 from ..._util.budget import POOL_SHARE, lockable_room
-from .._arrays.layout import Buffer
+from ..._util.layout import Buffer
 from .._protocol.wire import Network
 from .nics import SOFT, Nic
 

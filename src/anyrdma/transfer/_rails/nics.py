@@ -21,10 +21,9 @@ from ... import (
     choose_provider,
     devices,
 )
-from ..._util.interfaces import local_addresses
+from ..._util.interfaces import Host, local_addresses
 from .._protocol.wire import MOST_NICS, Network, NicTerms
 
-Host: TypeAlias = str | ipaddress.IPv4Address | ipaddress.IPv6Address
 RailNames: TypeAlias = Host | Iterable[Host] | None
 
 SOFT = "soft"

@@ -10,9 +10,9 @@ from operator import index
 from traceback import clear_frames
 from typing import Any, final
 
-from ..._util.buffers import flat_view, is_numpys
-from ..._util.tensors import find_tensor, is_tensor, view_at
+from .buffers import flat_view, is_numpys
 from .layout import Arrays, Buffer, Paging, Spec, Structure, label
+from .tensors import find_tensor, is_tensor, view_at
 
 _ONE_BUFFER = (bytes, bytearray, memoryview, array, str)
 _SEVERAL = (Sequence, Iterator, ValuesView)

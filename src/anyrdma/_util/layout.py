@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 _NO_BYTES = ctypes.c_char * 0
@@ -63,7 +63,7 @@ def extents_of(paging: Paging | None, start: int, length: int) -> Iterator[tuple
         page, within, length = page + 1, 0, length - size
 
 
-def _address_of(view: memoryview) -> int:
+def address_of(view: memoryview) -> int:
     if not view.readonly:
         return ctypes.addressof(_NO_BYTES.from_buffer(view))
     # ctypes, which is much the faster, takes only writable memory.
@@ -103,7 +103,7 @@ class Buffer:
     def address(self) -> int:
         if self._address is None:
             assert self.view is not None
-            self._address = _address_of(self.view)
+            self._address = address_of(self.view)
         return self._address
 
     def part(self, offset: int, length: int, *, writable: bool) -> Buffer:
@@ -164,3 +164,21 @@ def label(structure: Structure, position: int, name: object) -> str:
     if structure is Structure.SINGLE:
         return "the array"
     return f"array {name!r}" if structure is Structure.MAPPING else f"array {position}"
+
+
+def overlap(written: Iterable[memoryview], read: Iterable[memoryview] = ()) -> bool:
+    """Say whether any block that is written shares memory with another block."""
+    spans = sorted(
+        (address_of(data), len(data), is_written)
+        for blocks, is_written in ((written, True), (read, False))
+        for data in blocks
+        if data
+    )
+    end_of_any = end_of_written = 0
+    for start, length, is_written in spans:
+        if start < (end_of_any if is_written else end_of_written):
+            return True
+        end_of_any = max(end_of_any, start + length)
+        if is_written:
+            end_of_written = start + length
+    return False

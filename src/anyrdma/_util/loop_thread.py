@@ -10,9 +10,11 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextvars
+import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
@@ -20,7 +22,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from .._util.fields import plain
+from .fields import plain
 
 _T = TypeVar("_T")
 
@@ -38,22 +40,25 @@ def seconds_in(timeout: float | None) -> float | None:
     raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
 
 
-class _Latch:
+class Latch:
     """An event that Ctrl-C cannot leave locked, as it can a ``threading.Event``."""
 
     def __init__(self) -> None:
-        self._is_set = False
+        self.is_set = False
         self._lock = threading.Lock()
         self._lock.acquire()
 
     def set(self) -> None:
-        self._is_set = True
+        self.is_set = True
         self._lock.release()
 
-    def wait(self) -> None:
-        while not self._is_set:
-            if self._lock.acquire(timeout=_LONGEST_WAIT):
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Say whether it was set in time."""
+        deadline = time.monotonic() + seconds
+        while not self.is_set and (left := deadline - time.monotonic()) > 0:
+            if self._lock.acquire(timeout=min(left, _LONGEST_WAIT)):
                 self._lock.release()
+        return self.is_set
 
     def hasten(self, how: Callable[[], object]) -> None:
         """Call ``how`` and wait. Ctrl-C is held back, since until then memory is not safe."""
@@ -89,7 +94,7 @@ class Call(concurrent.futures.Future[_T]):
         self._seconds: float | None = None
         self._scope: anyio.CancelScope | None = None
         self._is_unwanted = False
-        self._ended = ended = _Latch()
+        self._ended = ended = Latch()
         # This callback comes first, so that cancel() does not wait for the program's own.
         self.add_done_callback(lambda _: ended.set())
 
@@ -202,7 +207,7 @@ class LoopThread(Generic[_T]):
         self._lock = threading.Lock()
         self._is_open = False
         self._is_closing = False
-        self._opened, self._stopped = _Latch(), _Latch()
+        self._opened, self._stopped = Latch(), Latch()
         self._error: BaseException | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         # A daemon does not hold up the program's end, at which it is closed.
