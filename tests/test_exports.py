@@ -16,7 +16,7 @@ PUBLIC = """
     WriteWorkRequest connect listen open_fabric
     CompareSwapWorkRequest DeviceInfo DeviceLimits Endpoint FetchAddWorkRequest GidEntry GidType
     LinkLayer PortInfo PortState PreparedConnection ProviderChoice Transport choose_provider devices
-    exchange_endpoints ConnectionStatistics StreamStatistics
+    exchange_endpoints ConnectionStatistics StreamStatistics COMPILED
 """
 ADAPTERS = {
     "asyncio": """Server StartedFabric create_connection create_server new_event_loop

@@ -38,9 +38,14 @@ from ._model.remote_region import RemoteMemoryRegion
 from ._model.statistics import ConnectionStatistics, StreamStatistics
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
+from ._util import signals as _signals
 from ._verbs.inventory import devices
 
+#: Whether the hot path was compiled when anyrdma was installed.
+COMPILED: bool = not _signals.__file__.endswith(".py")
+
 __all__ = [
+    "COMPILED",
     "Acceptor",
     "Access",
     "Batch",
@@ -95,7 +100,7 @@ __all__ = [
 ]
 
 # Tracebacks and pickles should name the public module, which stays put when files move.
-for _name in __all__:
+for _name in set(__all__) - {"COMPILED"}:
     globals()[_name].__module__ = __name__
 del _name
 

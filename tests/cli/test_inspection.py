@@ -187,3 +187,12 @@ def test_little_locked_memory_is_a_warning_unless_privileged(monkeypatch, privil
 
 def test_the_provider_is_explained():
     assert doctor("provider")[1]["detail"].startswith("soft: ")
+
+
+@pytest.mark.parametrize(("compiled", "status"), [(True, "ok"), (False, "note")])
+def test_doctor_says_whether_the_hot_path_is_compiled(monkeypatch, compiled, status):
+    monkeypatch.setattr(anyrdma, "COMPILED", compiled)
+    (build,) = [
+        c for c in json.loads(run("doctor --json").output)["checks"] if c["check"] == "build"
+    ]
+    assert (build["status"], "not compiled" in build["detail"]) == (status, not compiled)

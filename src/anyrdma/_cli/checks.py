@@ -49,6 +49,7 @@ def examine(host: str | None, provider: str, timeout: float) -> Iterator[Finding
     needed = provider == "verbs" or (provider == "auto" and bool(names))
     lack: Status = "error" if needed else "note"
 
+    yield _build()
     yield from _libraries(lack)
     yield _plug_ins(needed)
     if names:
@@ -67,6 +68,17 @@ def examine(host: str | None, provider: str, timeout: float) -> Iterator[Finding
     else:
         yield Trial("soft", "soft", timeout).at_address("127.0.0.1")
     yield _provider(host, provider, devices)
+
+
+def _build() -> Finding:
+    if anyrdma.COMPILED:
+        return Finding("build", "ok", "compiled")
+    return Finding(
+        "build",
+        "note",
+        "not compiled, so each message costs more",
+        "install a C compiler and Python's headers, and then anyrdma again, without -e",
+    )
 
 
 def _libraries(lack: Status) -> Iterator[Finding]:
