@@ -24,8 +24,7 @@ from distributed.worker import Worker
 from .. import RdmaAttribute, RdmaListener, choose_provider
 from .._background import spawn
 from ._comm import PREFIX, RdmaComm, uri
-from ._settings import refusal_time, stream_options
-from ._shared_fabric import SharedFabric, shared_fabric
+from ._shared_fabric import SharedFabric, refusal_time, shared_fabric, stream_options
 
 logger = logging.getLogger("anyrdma.dask")
 

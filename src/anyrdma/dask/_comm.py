@@ -1,4 +1,4 @@
-"""A Dask comm: serialization, and Dask's own errors, on top of a link."""
+"""A Dask comm: serialization, and Dask's own errors, on top of a stream of frames."""
 
 from __future__ import annotations
 
@@ -13,26 +13,17 @@ from anyio.abc import SocketAttribute
 from distributed.comm.addressing import unparse_host_port
 from distributed.comm.core import Comm, CommClosedError, FatalCommClosedError
 from distributed.comm.utils import from_frames, to_frames
-from distributed.protocol.utils import host_array
 from distributed.utils import ensure_ip, ensure_memoryview, get_ip, get_ipv6
 
 from .. import RdmaAttribute, RdmaStream, UnsupportedError
-from ._link import CLOSED_HERE, Link, LinkClosed
-from ._settings import stream_options
-from ._shared_fabric import SharedFabric
+from ._frames import CLOSED_HERE, Closed, FrameStream
+from ._shared_fabric import SharedFabric, stream_options
 
 PREFIX = "rdma://"
 
 
 def uri(address: Any) -> str:
     return PREFIX + unparse_host_port(*address[:2])
-
-
-def _allocate(length: int) -> memoryview:
-    try:
-        return host_array(length)
-    except (MemoryError, ValueError) as error:
-        raise MemoryError(f"no room for a frame of {length} bytes") from error
 
 
 class RdmaComm(Comm):
@@ -45,9 +36,9 @@ class RdmaComm(Comm):
         self._local_addr = PREFIX
         self._peer_addr = peer_address
         self._extra_info: dict[str, str] = {}
-        self._link: Link | None = None
+        self._stream: FrameStream | None = None
         self._dialing: asyncio.Task[None] | None = None
-        #: Why there will be no link.
+        #: Why there will be no stream.
         self._failure: Exception | None = None
 
     def attach(self, stream: RdmaStream) -> None:
@@ -56,8 +47,8 @@ class RdmaComm(Comm):
             "provider": stream.extra(RdmaAttribute.provider),
             "device": stream.extra(RdmaAttribute.device),
         }
-        self._link = Link(self._shared, stream, _allocate)
-        weakref.finalize(self, self._link.abort).atexit = False
+        self._stream = FrameStream(self._shared, stream)
+        weakref.finalize(self, self._stream.abort).atexit = False
 
     async def dial(self, host: str, port: int, seconds: float) -> None:
         """Connect. After ``seconds``, leave the rest of the wait to ``read`` and ``write``."""
@@ -86,17 +77,17 @@ class RdmaComm(Comm):
             if aborted:
                 self.abort()
 
-    async def _connected(self) -> Link:
-        if self._link is None and self._dialing is not None:
+    async def _connected(self) -> FrameStream:
+        if self._stream is None and self._dialing is not None:
             try:
                 await asyncio.wait([self._dialing])
             except BaseException:
                 self.abort()
                 raise
-        if self._link is not None:
-            return self._link
+        if self._stream is not None:
+            return self._stream
         match error := self._failure:
-            case None | LinkClosed():
+            case None | Closed():
                 raise CommClosedError(f"in {self!r}: {CLOSED_HERE}")
             case UnsupportedError():
                 raise FatalCommClosedError(str(error)) from error  # Dask retries all others.
@@ -117,10 +108,10 @@ class RdmaComm(Comm):
         return self._extra_info
 
     async def read(self, deserializers: Any = None) -> Any:
-        link = await self._connected()
+        stream = await self._connected()
         try:
-            frames = await link.receive()
-        except LinkClosed as error:
+            frames = await stream.receive()
+        except Closed as error:
             raise CommClosedError(f"in {self!r}: {error}") from error
         except BaseException:
             self.abort()  # Or the next request on this comm would get this one's reply.
@@ -134,7 +125,7 @@ class RdmaComm(Comm):
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
         if self.closed():
             raise CommClosedError(f"{self!r} is closed")
-        link = await self._connected()
+        stream = await self._connected()
         frames = await to_frames(
             msg,
             allow_offload=self.allow_offload,
@@ -153,9 +144,9 @@ class RdmaComm(Comm):
         views = [ensure_memoryview(frame)[:] for frame in frames]
         del msg, frames
         try:
-            await link.send(views)
+            await stream.send(views)
             return sum(map(len, views))
-        except LinkClosed as error:
+        except Closed as error:
             raise CommClosedError(f"in {self!r}: {error}") from error
         except BaseException:
             self.abort()  # Half a message may have gone.
@@ -165,18 +156,18 @@ class RdmaComm(Comm):
                 view.release()
 
     async def close(self) -> None:
-        if self._link is not None:
-            await self._link.aclose()
+        if self._stream is not None:
+            await self._stream.aclose()
         else:
             self.abort()
 
     def abort(self) -> None:
-        if self._link is not None:
-            self._link.abort()
+        if self._stream is not None:
+            self._stream.abort()
         elif self._dialing is not None:
-            self._failure = self._failure or LinkClosed(CLOSED_HERE)
+            self._failure = self._failure or Closed(CLOSED_HERE)
             with suppress(RuntimeError):  # The loop has ended.
                 self._dialing.get_loop().call_soon_threadsafe(self._dialing.cancel)
 
     def closed(self) -> bool:
-        return self._failure is not None if self._link is None else self._link.closed
+        return self._failure is not None if self._stream is None else self._stream.closed

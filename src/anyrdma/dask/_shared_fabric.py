@@ -1,6 +1,9 @@
 """One fabric for each event loop, for as long as a comm or a listener uses it.
 
 Dask has no scope to offer, and closes things from ordinary functions and from finalizers.
+
+Its streams are patient, because a worker's event loop stands still while a task holds the GIL.
+TCP's kernel connects and closes on its behalf, but a stream needs that loop for both.
 """
 
 from __future__ import annotations
@@ -10,8 +13,16 @@ from collections.abc import Coroutine
 from typing import Any
 
 import anyio
+import dask.config
+from dask.utils import parse_timedelta
 
+from .. import Options
 from .._background import BackgroundFabric, spawn
+
+#: In seconds, as are the others. How long data that is still here may hold up the loop's end.
+SHUTDOWN_TIMEOUT = 10
+_LEAST_PATIENCE = 60
+_WITHOUT_TTL = 24 * 3600
 
 _by_loop: dict[asyncio.AbstractEventLoop, SharedFabric] = {}
 
@@ -69,3 +80,28 @@ def shared_fabric() -> SharedFabric:
     if loop not in _by_loop:
         _by_loop[loop] = SharedFabric()
     return _by_loop[loop]
+
+
+def _seconds(key: str) -> float:
+    return float(parse_timedelta(dask.config.get(key) or 0))
+
+
+def patience() -> float:
+    """How long a peer may be busy: until a scheduler would take it for dead."""
+    ttl = _seconds("distributed.scheduler.worker-ttl") or _WITHOUT_TTL
+    return max(ttl, _seconds("distributed.comm.timeouts.connect"), _LEAST_PATIENCE)
+
+
+def refusal_time() -> float:
+    """How long to wait for a refusal. Dask cuts its first attempt short after a fifth."""
+    return _seconds("distributed.comm.timeouts.connect") / 6
+
+
+def stream_options() -> Options:
+    return Options(
+        connect_timeout=patience(),
+        close_timeout=patience(),
+        handshake_timeout=_LEAST_PATIENCE,
+        # Large frames go by READ, so bulk needs no window, and a cluster has many streams.
+        stream_window=2 << 20,
+    )

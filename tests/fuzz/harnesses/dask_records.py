@@ -1,25 +1,15 @@
-"""The records of Dask's comms: a RecordError, or a table that survives a round trip."""
+"""The headers of Dask's records: a RecordError, or a header that survives a round trip."""
 
-from anyrdma import RemoteMemoryRegion
-from anyrdma.dask import _records as records
+from anyrdma.dask import _frames as records
 
-SEEDS = [
-    records.encode_message([records.Frame(3), records.Frame(64, RemoteMemoryRegion(4096, 64, 7))]),
-    records.encode_answer([1, 2]),
-    records.encode_rest(),
-]
+SEEDS = [records.encode_head(records.Kind.MESSAGE, [3, 64]), records.encode_head(records.Kind.DONE)]
 
 
 def check(data: bytes) -> None:
-    start = records.HEADER.size
+    header = data[: records.HEADER.size].ljust(records.HEADER.size, b"\0")
     try:
-        kind, count, size = records.decode_header(data[:start].ljust(start, b"\0"))
-        if len(table := data[start : start + size]) < size:
-            return
-        if kind is records.Kind.MESSAGE:
-            frames = records.decode_message(count, table)
-            assert records.decode_message(count, records.encode_message(frames)[start:]) == frames
-        elif kind is records.Kind.ANSWER:
-            assert records.encode_answer(records.decode_answer(count, table))[start:] == table
+        kind, count = records.decode_header(header)
     except records.RecordError:
-        pass
+        return
+    if count < 1000:
+        assert records.encode_head(kind, [0] * count) == header + bytes(8 * count)
