@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 
 from anyrdma.grpc import _headers, _hpack
 from anyrdma.grpc._frames import FrameSplitter, GoAway
-from anyrdma.grpc._messages import IncomingMessages, OutgoingMessages
-from anyrdma.grpc._status import Status, StatusError
+from anyrdma.grpc._messages import IncomingMessages, OutgoingMessages, Status, StatusError
 
 quick = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 cuts = st.lists(st.integers(0, 300))

@@ -23,6 +23,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from .fields import plain
+from .scopes import background_tasks
 
 _T = TypeVar("_T")
 
@@ -245,17 +246,15 @@ class LoopThread(Generic[_T]):
         self._context = contextvars.copy_context()
         self._stop, self._abort = anyio.Event(), anyio.CancelScope()
         self._loop = asyncio.get_running_loop()
-        async with anyio.create_task_group() as self.tasks:
-            try:
+        try:
+            async with background_tasks() as self.tasks:
                 with self._abort:
                     async with context() as self.value:
                         self._is_open = True
                         self._opened.set()
                         await self._stop.wait()
-            except Exception as error:
-                # Kept by hand, since the task group would wrap it.
-                self._error = error
-            self.tasks.cancel_scope.cancel()
+        except Exception as error:
+            self._error = error
 
     @property
     def is_inherited(self) -> bool:

@@ -1,4 +1,4 @@
-"""Async context managers that say what to do when they are used in the wrong way."""
+"""What the public ``async with`` blocks share: their tasks, and their advice on misuse."""
 
 from __future__ import annotations
 
@@ -6,6 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -69,3 +72,34 @@ def scope(
         return call
 
     return decorate
+
+
+@asynccontextmanager
+async def background_tasks() -> AsyncIterator[TaskGroup]:
+    """Yield a task group whose tasks serve the block, and are cancelled when it ends.
+
+    A task group wraps every exception in a group, but a program's ``except`` clauses should work
+    around our blocks as around any other. So an exception that is alone comes out as itself.
+    """
+    failure: BaseException | None = None
+    try:
+        async with anyio.create_task_group() as tasks:
+            try:
+                yield tasks
+            except Exception as error:
+                failure = error  # If this is a group itself, trio hands back only a copy.
+                raise
+            finally:
+                tasks.cancel_scope.cancel()
+        return
+    except BaseExceptionGroup as group:
+        errors = [e for e in group.exceptions if not isinstance(e, anyio.get_cancelled_exc_class())]
+        if len(errors) != 1:
+            raise
+        failure = errors[0] if failure is None else failure
+        del errors
+    # It is raised out here, so that the group does not become its context.
+    try:
+        raise failure
+    finally:
+        del failure  # Its traceback refers to this frame.

@@ -11,7 +11,7 @@ import anyio
 
 from .. import Options
 from .._util.interfaces import Host
-from .._util.scopes import scope
+from .._util.scopes import background_tasks, scope
 from ..transfer import open_agent
 from . import _launcher as launcher
 from ._collective import Contexts
@@ -71,7 +71,6 @@ async def open_group(
     else:
         listen_on = own_host
 
-    failure: BaseException | None = None
     async with AsyncExitStack() as stack:
         opening = open_agent(
             listen_on,
@@ -97,7 +96,7 @@ async def open_group(
             first = (name, port) if store is None else None
             meeting = await join_meeting(agent, rank, size, own, first, store, patience)
 
-        async with anyio.create_task_group() as tasks:
+        async with background_tasks() as tasks:
             contexts = Contexts(node := Node(agent, rank, meeting, tasks))
             node.start()
             tasks.start_soon(contexts.timers.run)
@@ -108,15 +107,10 @@ async def open_group(
                 node.changes.notify()
                 raise
             except BaseException as error:
-                # Kept by hand, since the task group would wrap it.
-                failure = error
                 node.fail(Failure(f"rank {rank} raised {error!r}", (rank,)))
-            with anyio.move_on_after(_FAILURE_NOTICE_TIMEOUT if failure else patience):
+                with anyio.move_on_after(_FAILURE_NOTICE_TIMEOUT):
+                    await node.leave(contexts.counts())
+                # This aborts the agent, whose graceful close would wait for ranks that are frozen.
+                raise
+            with anyio.move_on_after(patience):
                 await node.leave(contexts.counts())
-            tasks.cancel_scope.cancel()
-        if failure is not None:
-            # A graceful close would wait for ranks that are frozen. What was told has been posted.
-            try:
-                raise failure
-            finally:
-                del failure

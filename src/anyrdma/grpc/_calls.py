@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterable, Callable, Generator, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable
 from contextlib import suppress
 from functools import partial
 from inspect import isasyncgen
-from typing import Any, Self
+from typing import Any
 
 import grpc.aio
 from anyio.lowlevel import checkpoint
@@ -16,7 +17,8 @@ from grpc.aio import EOF, AioRpcError, Metadata
 
 from ._client_connection import ClientStream
 from ._loops import run_interruptibly
-from ._status import Status, StatusError
+from ._messages import Status, StatusError
+from ._settings import Limits
 from ._stream import logger
 
 Serializer = Callable[[Any], bytes]
@@ -76,6 +78,28 @@ async def feed(stream: ClientStream, requests: Requests, serialize: Serializer) 
             stream.abort(Status(StatusCode.CANCELLED, "the request iterator was cancelled"))
 
 
+class MessageIterator(ABC):
+    """Gives ``async for`` to whatever can ``read`` messages until it returns ``EOF``."""
+
+    @abstractmethod
+    async def read(self) -> Any: ...
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self
+
+    async def __anext__(self) -> Any:
+        if (response := await self.read()) is EOF:
+            raise StopAsyncIteration
+        return response
+
+
+def check_caller_writes(caller_writes: bool, method: str) -> None:
+    if not caller_writes:
+        raise grpc.aio.UsageError(
+            f"{method}() cannot be used on a call that has a request iterator"
+        )
+
+
 class Call(grpc.aio.Call):
     def __init__(
         self,
@@ -85,34 +109,34 @@ class Call(grpc.aio.Call):
         abandon: Callable[[ClientStream], None],
     ) -> None:
         """``serialize`` is ``None`` unless the caller is to write the requests."""
-        self._stream = stream
+        self.stream = stream
         self._serialize = serialize
         self._deserialize = deserialize
         self._abandon = abandon
 
     def done(self) -> bool:
-        return self._stream.status is not None
+        return self.stream.status is not None
 
     def cancelled(self) -> bool:
-        return self._stream.status is not None and self._stream.status.code is StatusCode.CANCELLED
+        return self.stream.status is not None and self.stream.status.code is StatusCode.CANCELLED
 
     def cancel(self) -> bool:
         running = not self.done()
-        self._stream.abort(CANCELLED)
+        self.stream.abort(CANCELLED)
         return running
 
     def time_remaining(self) -> float | None:
-        return self._stream.time_remaining()
+        return self.stream.time_remaining()
 
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         if self.done():
             callback(self)
         else:
-            self._stream.on_finish.append(partial(callback, self))
+            self.stream.on_finish.append(partial(callback, self))
 
     async def initial_metadata(self) -> Metadata:
-        await self._wait_until(lambda: self._stream.initial_metadata is not None)
-        return Metadata(*self._stream.initial_metadata or ())
+        await self._wait_until(lambda: self.stream.initial_metadata is not None)
+        return Metadata(*self.stream.initial_metadata or ())
 
     async def trailing_metadata(self) -> Metadata:
         return Metadata(*(await self._status()).metadata)
@@ -127,40 +151,39 @@ class Call(grpc.aio.Call):
         return await self.details()
 
     async def wait_for_connection(self) -> None:
-        await self._wait_until(lambda: self._stream.carrier is not None)
+        await self._wait_until(lambda: self.stream.carrier is not None)
         self._raise_if_failed()
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         await checkpoint()
         while not (self.done() or condition()):
-            await self._stream.wait_for_change()
+            await self.stream.changes.wait()
 
     async def _status(self) -> Status:
-        await checkpoint()
-        while self._stream.status is None:
-            await self._stream.wait_for_change()
-        return self._stream.status
+        await self._wait_until(self.done)
+        assert self.stream.status is not None
+        return self.stream.status
 
     def _raise_if_failed(self, kind: type[AioRpcError] = AioRpcError) -> None:
-        status = self._stream.status
+        status = self.stream.status
         if status is not None and status.code is not StatusCode.OK:
-            initial = Metadata(*self._stream.initial_metadata or ())
+            initial = Metadata(*self.stream.initial_metadata or ())
             raise kind(
                 status.code, initial, Metadata(*status.metadata), status.details, status.details
             )
 
     def _fail(self, status: Status) -> None:
         """Fail the call for what its response holds, even if the server thought it went well."""
-        self._stream.abort(status)
-        self._stream.status = status
-        self._stream.incoming.data.clear()
+        self.stream.abort(status)
+        self.stream.status = status
+        self.stream.incoming.data.clear()
         self._raise_if_failed()
 
     async def _receive(self, *, must_yield: bool) -> Any:
         try:
-            if must_yield and self._stream.readable:
+            if must_yield and self.stream.readable:
                 await checkpoint()
-            message = await self._stream.receive()
+            message = await self.stream.receive()
         except StatusError as error:
             self._fail(error.status)
         except BaseException:
@@ -175,8 +198,8 @@ class Call(grpc.aio.Call):
             self._fail(Status(StatusCode.INTERNAL, f"the response could not be parsed: {error!r}"))
 
     def __repr__(self) -> str:
-        status = self._stream.status
-        path = dict(self._stream.target)[b":path"].decode()
+        status = self.stream.status
+        path = dict(self.stream.target)[b":path"].decode()
         return f"<{type(self).__name__} {path} ({status.code.name if status else 'running'})>"
 
 
@@ -189,7 +212,7 @@ class _OneResponse(Call):
     async def _status(self) -> Status:
         # The response is read first, because a bad one changes the status, and because the trailers
         # cannot arrive while one that is too long fills the window.
-        await self._wait_until(lambda: self._stream.readable)
+        await self._wait_until(lambda: self.stream.readable)
         with suppress(AioRpcError):
             await self._result()
         return await super()._status()
@@ -206,29 +229,19 @@ class _OneResponse(Call):
         return self._response
 
 
-class _ManyResponses(Call):
+class _ManyResponses(MessageIterator, Call):
     async def read(self) -> Any:
         return await self._receive(must_yield=True)
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        if (response := await self._receive(must_yield=True)) is EOF:
-            raise StopAsyncIteration
-        return response
-
     def __del__(self) -> None:
-        self._abandon(self._stream)
+        self._abandon(self.stream)
 
 
 class _ManyRequests(Call):
     async def write(self, request: Any) -> None:
-        stream = self._stream
-        if self._serialize is None:
-            raise grpc.aio.UsageError(
-                "write() cannot be used on a call that has a request iterator"
-            )
+        stream = self.stream
+        check_caller_writes(self._serialize is not None, "write")
+        assert self._serialize is not None
         if stream.ending or self.done():
             await checkpoint()
             self._raise_if_failed(_WriteAfterFailureError)
@@ -242,10 +255,9 @@ class _ManyRequests(Call):
         self._raise_if_failed()
 
     async def done_writing(self) -> None:
-        if self._serialize is None:
-            raise grpc.aio.UsageError("a call that has a request iterator ends with that iterator")
-        if not self._stream.ending:
-            self._stream.end()
+        check_caller_writes(self._serialize is not None, "done_writing")
+        if not self.stream.ending:
+            self.stream.end()
         await checkpoint()
 
 
@@ -259,9 +271,24 @@ class UnaryStreamCall(_ManyResponses, grpc.aio.UnaryStreamCall):  # type: ignore
 
 class StreamUnaryCall(_ManyRequests, _OneResponse, grpc.aio.StreamUnaryCall):  # type: ignore[type-arg]
     def __del__(self) -> None:
-        if self._serialize is not None and not self._stream.ending:
-            self._abandon(self._stream)
+        if self._serialize is not None and not self.stream.ending:
+            self._abandon(self.stream)
 
 
 class StreamStreamCall(_ManyRequests, _ManyResponses, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     pass
+
+
+@grpc.aio.StreamUnaryCall.register
+class Answer(UnaryUnaryCall):
+    """A call that is over from the start, since an interceptor has answered it by itself."""
+
+    def __init__(self, response: object = None) -> None:
+        self._response = response
+        self.stream = ClientStream(
+            Limits(0, 0, 0), [(b":path", b"")], [], None, wait_for_ready=False
+        )
+        self.stream.finish(Status(StatusCode.OK))
+
+    async def debug_error_string(self) -> Any:
+        return None

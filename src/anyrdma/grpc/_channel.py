@@ -12,7 +12,7 @@ from anyio.lowlevel import checkpoint
 from grpc import ChannelConnectivity, Compression
 
 from .._util.fields import plain
-from .._util.scopes import scope
+from .._util.scopes import background_tasks, scope
 from ._calls import Deserializer, Serializer
 from ._headers import encode_name
 from ._interception import sort_interceptors
@@ -82,14 +82,14 @@ class Channel(grpc.aio.Channel):
         await checkpoint()
         while self._dialer.state is last_observed_state:
             self._client.check_open()
-            await self._dialer.wait_for_change()
+            await self._dialer.changes.wait()
 
     async def channel_ready(self) -> None:
         """Try to connect until that succeeds."""
         await checkpoint()
         while self.get_state(try_to_connect=True) is not ChannelConnectivity.READY:
             self._client.check_open()
-            await self._dialer.wait_for_change()
+            await self._dialer.changes.wait()
 
     async def close(self, grace: float | None = None) -> None:
         """Take no more calls, and cancel those that are left after ``grace`` seconds."""
@@ -142,26 +142,11 @@ async def open_channel(
     limits = check_limits(max_receive_message_length, max_send_message_length, window)
     settings = limits, encode_name("authority", authority), encoding_for(compression)
     chains = sort_interceptors(interceptors)
-    failure: BaseException | None = None
-    try:
-        async with anyio.create_task_group() as tasks:
-            client = Client(connectable, tasks, *settings, chains)
-            channel = Channel(client)
-            try:
-                yield channel
-                await channel.close()
-            except Exception as error:
-                failure = error  # If it is a group, trio hands back a copy.
-                raise
-            finally:
-                client.close()
-                tasks.cancel_scope.cancel()
-    except BaseExceptionGroup as group:
-        errors = [e for e in group.exceptions if not isinstance(e, anyio.get_cancelled_exc_class())]
-        if len(errors) != 1:
-            raise
-        failure = errors[0] if failure is None else failure
-    else:
-        return
-    # Raised out here, so that the group does not become its context.
-    raise failure
+    async with background_tasks() as tasks:
+        client = Client(connectable, tasks, *settings, chains)
+        channel = Channel(client)
+        try:
+            yield channel
+            await channel.close()
+        finally:
+            client.close()

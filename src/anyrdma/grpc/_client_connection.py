@@ -14,7 +14,6 @@ from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes
 
 from ._connection import BaseConnection
-from ._deadlines import DEADLINE_EXCEEDED
 from ._frames import LAST_STREAM_ID, GoAway
 from ._headers import (
     Headers,
@@ -24,9 +23,9 @@ from ._headers import (
     encode_timeout,
     is_well_formed,
 )
+from ._messages import Metadatum, Status, StatusError
 from ._settings import Limits
-from ._status import Metadatum, Status, StatusError
-from ._stream import Stream
+from ._stream import DEADLINE_EXCEEDED, Stream
 
 _RESET_CODES: dict[int, StatusCode] = {
     ErrorCodes.CANCEL: StatusCode.CANCELLED,
@@ -91,7 +90,7 @@ class ClientConnection(BaseConnection[ClientStream]):
         stream.carrier = self
         self.streams[stream_id] = stream
         self.schedule(stream)
-        stream.wake_waiters()
+        stream.changes.notify()
         if stream_id == LAST_STREAM_ID:
             self.draining = True
             self._on_change()
@@ -146,7 +145,7 @@ class ClientConnection(BaseConnection[ClientStream]):
             stream.incoming.encoding = fields.get(b"grpc-encoding")
             if not stream.received_end:
                 stream.initial_metadata = decode_metadata(headers)
-                stream.wake_waiters()
+                stream.changes.notify()
                 return
         self.abort(stream, decode_status(headers))
 

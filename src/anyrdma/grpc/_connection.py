@@ -23,11 +23,12 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 
+from .._util.signals import Signal
 from ._frames import MAX_FRAME, MAX_HEADERS, FrameSplitter, GoAway
 from ._headers import Headers, header_size
 from ._hpack import Decoder, Encoder
+from ._messages import Status, StatusError
 from ._settings import Limits
-from ._status import Status, StatusError
 from ._stream import Stream, logger
 
 _S = TypeVar("_S", bound=Stream)
@@ -89,10 +90,8 @@ class BaseConnection(ABC, Generic[_S]):
         self._sending: dict[int, _S] = {}
         self._output: list[bytes] = []
         self._backlog = 0
-        # Only the writer waits for the first and only the reader for the second, so each simply
-        # replaces its event before it waits.
-        self._has_work = anyio.Event()
-        self._has_room = anyio.Event()
+        # The writer waits for the first, and the reader for the second.
+        self._has_work, self._has_room = Signal(), Signal()
         self._timeout = anyio.CancelScope(deadline=anyio.current_time() + SETUP_TIMEOUT)
         self._closing = False
 
@@ -174,7 +173,6 @@ class BaseConnection(ABC, Generic[_S]):
                 if not self.ended:
                     await self._feed(data)
                 while self._backlog > _MAX_BACKLOG:
-                    self._has_room = anyio.Event()
                     await self._has_room.wait()
         except TRANSPORT_ERRORS as error:
             self._end(describe(error))
@@ -204,7 +202,7 @@ class BaseConnection(ABC, Generic[_S]):
         self._renew_window()
         self._after_input()
         if self._collect():
-            self._has_work.set()
+            self._has_work.notify()
 
     def _handle(self, event: events.Event) -> None:
         if isinstance(event, events.DataReceived):
@@ -239,7 +237,7 @@ class BaseConnection(ABC, Generic[_S]):
                 data = b"".join(self._output)
                 self._output.clear()
                 self._backlog = 0
-                self._has_room.set()
+                self._has_room.notify()
                 try:
                     await self.transport.send(data)
                 except TRANSPORT_ERRORS:
@@ -249,7 +247,6 @@ class BaseConnection(ABC, Generic[_S]):
             elif self.ended:
                 return
             else:
-                self._has_work = anyio.Event()
                 await self._has_work.wait()
 
     def _frame_data(self) -> None:
@@ -276,11 +273,11 @@ class BaseConnection(ABC, Generic[_S]):
 
     def schedule(self, stream: _S) -> None:
         self._sending[stream.id] = stream
-        self._has_work.set()
+        self._has_work.notify()
 
     def grant(self, stream: _S, size: int) -> None:
         self.h2.increment_flow_control_window(size, stream.id)
-        self._has_work.set()
+        self._has_work.notify()
 
     def send_headers(self, stream_id: int, headers: Headers, *, end: bool = False) -> None:
         limit = self.h2.remote_settings.max_header_list_size or MAX_HEADERS
@@ -290,7 +287,7 @@ class BaseConnection(ABC, Generic[_S]):
                 f"{size} bytes of metadata and details are over the peer's limit ({limit})",
             )
         self.h2.send_headers(stream_id, headers, end)
-        self._has_work.set()
+        self._has_work.notify()
 
     def go_away(self, last_stream_id: int, error_code: int = ErrorCodes.NO_ERROR) -> None:
         self._send_frame(GoAway(last_stream_id, error_code).to_bytes())
@@ -299,13 +296,13 @@ class BaseConnection(ABC, Generic[_S]):
         """Send a frame that h2 must not know of."""
         self._collect()
         self._output.append(frame)
-        self._has_work.set()
+        self._has_work.notify()
 
     def _release(self, stream: _S, error_code: ErrorCodes) -> None:
         """Forget a stream, and reset it if either direction is still open."""
         if not (stream.sent_end and stream.received_end):
             self.h2.reset_stream(stream.id, error_code)
-            self._has_work.set()
+            self._has_work.notify()
         del self.streams[stream.id]
         self._sending.pop(stream.id, None)
         stream.carrier = None
@@ -342,5 +339,5 @@ class BaseConnection(ABC, Generic[_S]):
         for stream in lost:
             if stream.status is None:
                 stream.finish(Status(StatusCode.UNAVAILABLE, reason))
-        self._has_work.set()
+        self._has_work.notify()
         self._after_input()

@@ -1,22 +1,25 @@
-"""The context that a servicer's method is given."""
+"""The context that a servicer's method is given, which also says who is calling."""
 
 from __future__ import annotations
 
+import ssl
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn, Self
 
 import grpc.aio
 from anyio import TypedAttributeProvider
+from anyio.abc import ByteStream, SocketAttribute
 from anyio.lowlevel import checkpoint
+from anyio.streams.tls import TLSAttribute
 from grpc import Compression, StatusCode
 from grpc.aio import EOF, AbortError, UsageError
 
+from ._calls import MessageIterator
 from ._headers import AnyMetadata, decode_metadata, encode_metadata
-from ._peer import auth_context, identity_key, peer_name
+from ._messages import Metadatum, Status, StatusError
 from ._server_connection import ServerStream
 from ._settings import encoding_for
-from ._status import Metadatum, Status, StatusError
 
 _BY_NUMBER = {code.value[0]: code for code in StatusCode}
 
@@ -192,16 +195,49 @@ class Context(grpc.aio.ServicerContext, TypedAttributeProvider):  # type: ignore
         return self._stream.connection.transport.extra_attributes
 
 
-class Requests:
+class Requests(MessageIterator):
     """The request iterator of a method that takes a stream."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
 
-    def __aiter__(self) -> Self:
-        return self
+    async def read(self) -> Any:
+        return await self._context.read()
 
-    async def __anext__(self) -> Any:
-        if (request := await self._context.read()) is EOF:
-            raise StopAsyncIteration
-        return request
+
+def peer_name(transport: ByteStream) -> str:
+    match transport.extra(SocketAttribute.remote_address, None):
+        case (host, port):
+            return f"ipv6:[{host}]:{port}" if ":" in host else f"ipv4:{host}:{port}"
+        case str(path):
+            return f"unix:{path}"
+    return "unknown"
+
+
+def auth_context(transport: ByteStream) -> dict[str, list[bytes]]:
+    if transport.extra(TLSAttribute.ssl_object, None) is None:
+        return {"transport_security_type": [b"insecure"], "security_level": [b"TSI_SECURITY_NONE"]}
+    context = {
+        "transport_security_type": [b"ssl"],
+        "security_level": [b"TSI_PRIVACY_AND_INTEGRITY"],
+    }
+    certificate: Any = transport.extra(TLSAttribute.peer_certificate)
+    encoded = transport.extra(TLSAttribute.peer_certificate_binary)
+    if certificate and encoded:
+        subject = [attribute for part in certificate.get("subject", ()) for attribute in part]
+        found = {
+            "x509_common_name": [value for kind, value in subject if kind == "commonName"],
+            "x509_subject_alternative_name": [
+                value
+                for _, value in certificate.get("subjectAltName", ())
+                if isinstance(value, str)
+            ],
+            "x509_pem_cert": [ssl.DER_cert_to_PEM_cert(encoded)],
+        }
+        context |= {key: [v.encode() for v in values] for key, values in found.items() if values}
+    return context
+
+
+def identity_key(context: dict[str, list[bytes]]) -> str | None:
+    keys = "x509_subject_alternative_name", "x509_common_name"
+    return next((key for key in keys if key in context), None)

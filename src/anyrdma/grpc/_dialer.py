@@ -9,10 +9,11 @@ import anyio
 from anyio.abc import ByteStreamConnectable, TaskGroup
 from grpc import ChannelConnectivity, StatusCode
 
+from .._util.signals import Signal
 from ._client_connection import ClientConnection, ClientStream
 from ._connection import SETUP_TIMEOUT, describe
+from ._messages import Status
 from ._settings import Limits
-from ._status import Status
 
 #: Seconds between failed attempts. A new call waits for the next one, so they are short.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
@@ -33,10 +34,10 @@ class Dialer:
         self._current: ClientConnection | None = None
         #: The current connection, and older ones that are finishing their calls or closing.
         self._connections: set[ClientConnection] = set()
-        #: Set when the state has changed, or the dialer's task may have something to do.
-        self._changed = anyio.Event()
-        #: Set when a call or a connection may have ended.
-        self._ended = anyio.Event()
+        #: Notified when the state has changed, or the dialer's task may have something to do.
+        self.changes = Signal()
+        #: Notified when a call or a connection may have ended.
+        self._ends = Signal()
         tasks.start_soon(self._run)
 
     def submit(self, stream: ClientStream) -> None:
@@ -52,11 +53,11 @@ class Dialer:
     def _enqueue(self, stream: ClientStream) -> None:
         self._waiting[stream] = None
         stream.on_finish.append(partial(self._forget, stream))
-        self._changed.set()
+        self.changes.notify()
 
     def _forget(self, stream: ClientStream) -> None:
         self._waiting.pop(stream, None)
-        self._ended.set()
+        self._ends.notify()
 
     def connect_soon(self) -> None:
         if not self._wanted and self.state in (
@@ -64,37 +65,27 @@ class Dialer:
             ChannelConnectivity.TRANSIENT_FAILURE,
         ):
             self._wanted = True
-            self._changed.set()
+            self.changes.notify()
 
     def _on_change(self) -> None:
-        self._ended.set()
+        self._ends.notify()
         connection = self._current
         if connection is not None and (
             self._waiting or connection.draining or self.state is not ChannelConnectivity.READY
         ):
-            self._changed.set()
-
-    async def wait_for_change(self) -> None:
-        if self._changed.is_set():
-            self._changed = anyio.Event()
-        await self._changed.wait()
-
-    async def _wait_for_an_end(self) -> None:
-        if self._ended.is_set():
-            self._ended = anyio.Event()
-        await self._ended.wait()
+            self.changes.notify()
 
     def _set_state(self, state: ChannelConnectivity) -> None:
         if self.state is not ChannelConnectivity.SHUTDOWN:
             self.state = state
-            self._changed.set()
+            self.changes.notify()
 
     async def _run(self) -> None:
         pause = _FIRST_PAUSE
         with self._dialing:
             while True:
                 while not (self._waiting or self._wanted):
-                    await self.wait_for_change()
+                    await self.changes.wait()
                 self._wanted = False
                 self._set_state(ChannelConnectivity.CONNECTING)
                 try:
@@ -126,7 +117,7 @@ class Dialer:
         if self.state is ChannelConnectivity.SHUTDOWN:  # The channel closed as connect() returned.
             connection.close(CLOSED)
         while not (connection.ready or connection.draining):
-            await self.wait_for_change()
+            await self.changes.wait()
         if connection.draining:
             self._current = None
             raise ConnectionError(connection.ended or "the server is shutting down")
@@ -139,7 +130,7 @@ class Dialer:
                 del self._waiting[stream]
                 connection.open(stream)
             else:
-                await self.wait_for_change()
+                await self.changes.wait()
         self._current = None
 
     async def _run_connection(self, connection: ClientConnection) -> None:
@@ -147,11 +138,11 @@ class Dialer:
             await connection.run()
         finally:
             self._connections.discard(connection)
-            self._ended.set()
+            self._ends.notify()
 
     async def wait_for_calls(self) -> None:
         while self._waiting or any(connection.streams for connection in self._connections):
-            await self._wait_for_an_end()
+            await self._ends.wait()
 
     def close(self) -> None:
         self._set_state(ChannelConnectivity.SHUTDOWN)
@@ -163,4 +154,4 @@ class Dialer:
 
     async def wait_closed(self) -> None:
         while self._connections:
-            await self._wait_for_an_end()
+            await self._ends.wait()

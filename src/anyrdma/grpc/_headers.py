@@ -12,7 +12,7 @@ from urllib.parse import quote, unquote
 
 from grpc import StatusCode
 
-from ._status import Metadatum, Status, StatusError
+from ._messages import Metadatum, Status, StatusError
 
 Headers = list[tuple[bytes, bytes]]
 AnyMetadata = Iterable[tuple[str | bytes, str | bytes]]

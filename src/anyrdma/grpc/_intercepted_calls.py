@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import anyio
 import grpc.aio
@@ -14,6 +14,7 @@ from anyio.lowlevel import checkpoint
 from grpc import StatusCode
 from grpc.aio import EOF, AioRpcError, Metadata
 
+from ._calls import MessageIterator, check_caller_writes
 from ._interception import Interception
 
 
@@ -113,7 +114,7 @@ class _OneResponse(InterceptedCall):
             return await (await self._call())
 
 
-class _ManyResponses(InterceptedCall):
+class _ManyResponses(MessageIterator, InterceptedCall):
     _responses: AsyncIterator[Any] | None = None
 
     async def read(self) -> Any:
@@ -121,14 +122,6 @@ class _ManyResponses(InterceptedCall):
             if self._responses is None:
                 self._responses = aiter(await self._call())
             return await anext(self._responses, EOF)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        if (response := await self.read()) is EOF:
-            raise StopAsyncIteration
-        return response
 
     def __del__(self) -> None:
         self._abandon()
@@ -138,13 +131,10 @@ class _ManyRequests(InterceptedCall):
     async def write(self, request: Any) -> None:
         # This does not wait for the interceptors, since they may be waiting for the response.
         state = self._state
-        if not self._caller_writes:
-            raise grpc.aio.UsageError(
-                "write() cannot be used on a call that has a request iterator"
-            )
+        check_caller_writes(self._caller_writes, "write")
         if not (state.done_writing or state.done()):
             state.written.append(request)
-            state.wake_waiters()
+            state.changes.notify()
             with self._cancelling_on_error():
                 await state.wait_until(lambda: not state.written or state.done())
             if not state.written:
@@ -155,10 +145,9 @@ class _ManyRequests(InterceptedCall):
         ) from state.error
 
     async def done_writing(self) -> None:
-        if not self._caller_writes:
-            raise grpc.aio.UsageError("a call that has a request iterator ends with that iterator")
+        check_caller_writes(self._caller_writes, "done_writing")
         self._state.done_writing = True
-        self._state.wake_waiters()
+        self._state.changes.notify()
         await checkpoint()
 
 

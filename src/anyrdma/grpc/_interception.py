@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Generator, Iterable, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Self
 
-import anyio
 import grpc.aio
-from grpc import StatusCode
 from grpc.aio import EOF, AioRpcError, ClientCallDetails, Metadata
 
-from ._calls import CANCELLED, Call
+from .._util.signals import Signal
+from ._calls import CANCELLED, Answer, Call
 from ._loops import run_interruptibly
-from ._status import Status
+from ._messages import Status
 from ._stream import Stream, run_callback
 
 #: In grpc.aio's order: an interceptor that has several of these classes counts as the first.
@@ -40,50 +39,6 @@ def sort_interceptors(interceptors: Iterable[object] | None) -> dict[str, list[A
     return methods
 
 
-class _Answer:
-    """Stands for a call that an interceptor answered by itself."""
-
-    def __init__(self, response: object = None) -> None:
-        self._response = response
-
-    def __await__(self) -> Generator[Any, None, Any]:
-        yield from ()
-        return self._response
-
-    def done(self) -> bool:
-        return True
-
-    def cancelled(self) -> bool:
-        return False
-
-    def cancel(self) -> bool:
-        return False
-
-    def time_remaining(self) -> None:
-        return None
-
-    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
-        callback(self)
-
-    async def initial_metadata(self) -> Metadata:
-        return Metadata()
-
-    async def trailing_metadata(self) -> Metadata:
-        return Metadata()
-
-    async def code(self) -> StatusCode:
-        return StatusCode.OK
-
-    async def details(self) -> str:
-        return ""
-
-    async def debug_error_string(self) -> None:
-        return None
-
-    async def wait_for_connection(self) -> None:
-        return None
-
-
 class _Filtered:
     """A call whose responses come from the iterator that an interceptor returned."""
 
@@ -101,8 +56,6 @@ class _Filtered:
         return getattr(self._call, name)
 
 
-grpc.aio.UnaryUnaryCall.register(_Answer)
-grpc.aio.StreamUnaryCall.register(_Answer)
 grpc.aio.UnaryStreamCall.register(_Filtered)
 grpc.aio.StreamStreamCall.register(_Filtered)
 
@@ -129,10 +82,10 @@ class Interception:
         self._interceptors = interceptors
         self._start = start
         self._streams_responses = streams_responses
-        self._latest: Any = _Answer()
+        self._latest: Any = None
         self._streams: set[Stream] = set()
         self._interruptions: list[Callable[[], object]] = []
-        self._changed = anyio.Event()
+        self.changes = Signal()
 
     @property
     def settled(self) -> bool:
@@ -143,15 +96,10 @@ class Interception:
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
-            if self._changed.is_set():
-                self._changed = anyio.Event()
-            await self._changed.wait()
+            await self.changes.wait()
 
     async def wait_until_settled(self) -> None:
         await self.wait_until(lambda: self.settled)
-
-    def wake_waiters(self) -> None:
-        self._changed.set()
 
     async def run(self, details: ClientCallDetails, request: Any) -> None:
         try:
@@ -175,7 +123,7 @@ class Interception:
             self._fail(error)
         if not self.settled:
             self.call = call
-            self.wake_waiters()
+            self.changes.notify()
             if call.done():
                 self._finish()
 
@@ -185,16 +133,16 @@ class Interception:
         if depth == len(self._interceptors):
             result: Any = self._start(details, request)
             if not result.done():
-                self._streams.add(stream := result._stream)
+                self._streams.add(stream := result.stream)
                 stream.on_finish.append(partial(self._streams.discard, stream))
         else:
             intercept = self._interceptors[depth]
             result = await intercept(partial(self._continue, depth + 1), details, request)
             if not isinstance(result, grpc.aio.Call):
                 if not self._streams_responses:
-                    result = _Answer(result)
+                    result = Answer(result)
                 elif isinstance(result, AsyncIterable):
-                    result = _Filtered(self._latest, result)
+                    result = _Filtered(self._latest or Answer(), result)
                 else:
                     raise TypeError(
                         f"{intercept.__qualname__} must return a call or an async iterator, "
@@ -224,7 +172,7 @@ class Interception:
             stream.abort(CANCELLED)
 
     def _finish(self) -> None:
-        self.wake_waiters()
+        self.changes.notify()
         if self.settled:
             callbacks, self.on_finish = self.on_finish, []
             for callback in callbacks:
@@ -237,5 +185,5 @@ class Interception:
         await self.wait_until(lambda: self.written or self.done_writing or self.done())
         if not self.written:
             raise StopAsyncIteration
-        self.wake_waiters()
+        self.changes.notify()
         return self.written.popleft()

@@ -1,18 +1,36 @@
-"""gRPC's length-prefixed messages, without I/O."""
+"""gRPC's length-prefixed messages, and the status that ends a call. No I/O."""
 
 from __future__ import annotations
 
 import zlib
 from collections import deque
 from struct import Struct
+from typing import NamedTuple
 
 from grpc import StatusCode
-
-from ._status import StatusError
 
 _PREFIX = Struct("!BI")
 #: The encodings, with the argument that selects each one's container in zlib.
 WBITS = {b"gzip": 16 + zlib.MAX_WBITS, b"deflate": zlib.MAX_WBITS}
+
+
+class Metadatum(NamedTuple):
+    key: str
+    value: str | bytes
+
+
+class Status(NamedTuple):
+    code: StatusCode
+    details: str = ""
+    metadata: tuple[Metadatum, ...] = ()
+
+
+class StatusError(Exception):
+    """Ends one call with a status. It never reaches a caller or a servicer."""
+
+    def __init__(self, code: StatusCode, details: str) -> None:
+        super().__init__(details)
+        self.status = Status(code, details)
 
 
 class IncomingMessages:

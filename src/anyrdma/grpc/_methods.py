@@ -14,10 +14,10 @@ from anyio.abc import ByteStreamConnectable, TaskGroup
 from grpc import Compression
 from grpc.aio import ClientCallDetails, Metadata
 
+from .._util.timers import Timers
 from . import _calls, _intercepted_calls
 from ._calls import Deserializer, Serializer, feed, put_request
 from ._client_connection import ClientStream
-from ._deadlines import Deadlines
 from ._dialer import CLOSED, Dialer
 from ._headers import (
     ACCEPT_ENCODING,
@@ -57,8 +57,8 @@ class Client:
         self.closed = False
         self.schedule = scheduler()
         self.dialer = Dialer(connectable, limits, tasks)
-        self.deadlines = Deadlines()
-        tasks.start_soon(self.deadlines.run)
+        self.timers = Timers(anyio.current_time, shield=False)
+        tasks.start_soon(self.timers.run)
 
     def check_open(self) -> None:
         if self.closed:
@@ -92,7 +92,7 @@ class Client:
         the call a deadline that has passed.
         """
         if stream.status is None:
-            self.schedule(partial(self.deadlines.watch, stream, -math.inf))
+            self.schedule(partial(stream.set_deadline, self.timers, -math.inf))
 
 
 def _unchanged(message: bytes) -> bytes:
@@ -195,7 +195,7 @@ class _Method(ABC):
         if timeout is not None:
             if math.isnan(timeout):
                 raise ValueError("timeout must be a number of seconds, not NaN")
-            client.deadlines.watch(stream, anyio.current_time() + float(timeout))
+            stream.set_deadline(client.timers, anyio.current_time() + float(timeout))
         client.dialer.submit(stream)
         serialize = self._serialize if caller_writes else None
         return self._call_type(stream, serialize, self._deserialize, client.abandon)

@@ -13,15 +13,15 @@ from anyio.lowlevel import checkpoint
 from grpc import Compression, StatusCode
 
 from .._util.fields import plain
+from .._util.signals import Signal
+from .._util.timers import Timers
 from ._context import Context
-from ._deadlines import Deadlines
 from ._headers import decode_metadata, decode_timeout, is_grpc
 from ._invocation import invoke
 from ._loops import run_interruptibly
-from ._messages import WBITS
+from ._messages import WBITS, Metadatum, Status, StatusError
 from ._server_connection import ServerConnection, ServerStream
 from ._settings import DEFAULT_MAX_MESSAGE, DEFAULT_WINDOW, check_limits, check_range, encoding_for
-from ._status import Metadatum, Status, StatusError
 from ._stream import logger
 
 #: Threads for methods that are not async. A limiter of our own keeps them from using up anyio's.
@@ -79,8 +79,8 @@ class Server:
         self._stopping = self._stopped = False
         #: For each call of serve(): the scope in which it accepts, and its connections.
         self._serving: dict[anyio.CancelScope, set[ServerConnection]] = {}
-        #: Made by the first call of serve(), and set when the last one returns.
-        self._idle: anyio.Event
+        #: Notified when a connection or a call of serve() ends.
+        self._ends = Signal()
 
     def add_generic_rpc_handlers(
         self, generic_rpc_handlers: Iterable[grpc.GenericRpcHandler]
@@ -104,18 +104,15 @@ class Server:
         if not callable(getattr(listener, "serve", None)):
             raise TypeError(f"serve takes a listener, as from fabric.listen(), not {listener!r}")
         accepting = anyio.CancelScope()
-        if not self._serving:
-            self._idle = anyio.Event()
         connections = self._serving[accepting] = set()
-        connection_ended = anyio.Event()
-        deadlines = Deadlines()
+        timers = Timers(anyio.current_time, shield=False)
         if self._stopping:
             accepting.cancel()
 
         async def serve_connection(transport: ByteStream) -> None:
             try:
                 async with anyio.create_task_group() as handlers:
-                    answer = partial(self._answer, deadlines)
+                    answer = partial(self._answer, timers)
                     connection = ServerConnection(
                         transport, self._limits, self._max_streams, handlers, answer
                     )
@@ -127,11 +124,11 @@ class Server:
                     await connection.run()
             finally:
                 connections.discard(connection)
-                connection_ended.set()
+                self._ends.notify()
 
         try:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(deadlines.run)
+                tasks.start_soon(timers.run)
                 try:
                     with accepting:
                         await listener.serve(serve_connection, tasks)
@@ -143,13 +140,11 @@ class Server:
                 for connection in connections:
                     connection.drain()
                 while connections:
-                    connection_ended = anyio.Event()
-                    await connection_ended.wait()
+                    await self._ends.wait()
                 tasks.cancel_scope.cancel()
         finally:
             del self._serving[accepting]
-            if not self._serving:
-                self._idle.set()
+            self._ends.notify()
 
     async def stop(self, grace: float | None = None) -> None:
         """Take no more calls, and cancel those that are left after ``grace`` seconds.
@@ -172,9 +167,9 @@ class Server:
 
     async def _wait_until_idle(self) -> None:
         while self._serving:
-            await self._idle.wait()
+            await self._ends.wait()
 
-    async def _answer(self, deadlines: Deadlines, stream: ServerStream) -> None:
+    async def _answer(self, timers: Timers, stream: ServerStream) -> None:
         if stream.status is not None:
             return
         if self._calls == self._max_calls:
@@ -183,7 +178,7 @@ class Server:
             return
         self._calls += 1
         try:
-            await run_interruptibly(self._handle(deadlines, stream), stream.interruptions)
+            await run_interruptibly(self._handle(timers, stream), stream.interruptions)
         except* Exception:
             # On trio an error can come in one group with a cancellation, which _handle misses.
             _log_failure(stream)
@@ -191,10 +186,10 @@ class Server:
             self._calls -= 1
             stream.conclude(Status(StatusCode.CANCELLED, "the servicer was cancelled"))
 
-    async def _handle(self, deadlines: Deadlines, stream: ServerStream) -> None:
+    async def _handle(self, timers: Timers, stream: ServerStream) -> None:
         context = None
         try:
-            details = _read_request(stream, deadlines)
+            details = _read_request(stream, timers)
             if (handler := await self._find_handler(details)) is None:
                 raise StatusError(StatusCode.UNIMPLEMENTED, "Method not found!")
             context = Context(stream, handler, details.invocation_metadata, self._encoding)
@@ -226,7 +221,7 @@ def _log_failure(stream: ServerStream) -> None:
     logger.exception("the servicer of %r failed", dict(stream.request).get(b":path"))
 
 
-def _read_request(stream: ServerStream, deadlines: Deadlines) -> _CallDetails:
+def _read_request(stream: ServerStream, timers: Timers) -> _CallDetails:
     fields = dict(stream.request)
     if fields.get(b":method") != b"POST" or not is_grpc(fields):
         # An error in HTTP's own terms, so that a client of another kind does not see success.
@@ -236,7 +231,7 @@ def _read_request(stream: ServerStream, deadlines: Deadlines) -> _CallDetails:
     if encoding != b"identity" and encoding not in WBITS:
         raise StatusError(StatusCode.UNIMPLEMENTED, f"unknown grpc-encoding {encoding[:20]!r}")
     if (timeout := fields.get(b"grpc-timeout")) is not None:
-        deadlines.watch(stream, anyio.current_time() + decode_timeout(timeout))
+        stream.set_deadline(timers, anyio.current_time() + decode_timeout(timeout))
     return _CallDetails(
         fields.get(b":path", b"").decode("latin-1"), decode_metadata(stream.request)
     )

@@ -21,8 +21,8 @@ from ._headers import (
     is_valid_request,
     is_well_formed,
 )
+from ._messages import Status, StatusError
 from ._settings import Limits
-from ._status import Status, StatusError
 from ._stream import Stream
 
 _RESPONSE = [(b":status", b"200"), CONTENT_TYPE, ACCEPT_ENCODING]
@@ -121,7 +121,7 @@ class ServerConnection(BaseConnection[ServerStream]):
             # A busy client may not have read the last responses, and closing could destroy them.
             self._awaits_receipt = True
             self.h2.ping(_RECEIPT_PING)
-            self._has_work.set()
+            self._has_work.notify()
             self._timeout.deadline = anyio.current_time() + _RECEIPT_TIMEOUT
 
     def abort(self, stream: ServerStream, status: Status) -> None:
@@ -131,7 +131,7 @@ class ServerConnection(BaseConnection[ServerStream]):
         except StatusError as error:
             status = error.status
             self.h2.send_headers(stream.id, start + encode_status(status), end_stream=True)
-            self._has_work.set()
+            self._has_work.notify()
         stream.sent_end = True
         self._release(stream, ErrorCodes.NO_ERROR)
         stream.finish(status)
@@ -158,7 +158,7 @@ class ServerConnection(BaseConnection[ServerStream]):
                 stream.finish(Status(StatusCode.CANCELLED, "the client sent malformed trailers"))
         elif isinstance(event, events.StreamEnded):
             stream.received_end = True
-            stream.wake_waiters()
+            stream.changes.notify()
         elif isinstance(event, events.StreamReset):
             stream.sent_end = stream.received_end = True
             self._release(stream, ErrorCodes.CANCEL)

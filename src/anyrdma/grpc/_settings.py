@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from operator import index
 from typing import NamedTuple
 
 from grpc import Compression
+
+from .._util.fields import integer
 
 #: gRPC's usual limit.
 DEFAULT_MAX_MESSAGE = 4 << 20
@@ -43,10 +44,7 @@ def _message_limit(name: str, limit: int | None) -> int:
 
 
 def check_range(name: str, value: int, least: int, most: int = 2**31 - 1) -> int:
-    try:
-        value = index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    value = integer(name, value)
     if not least <= value <= most:
         raise ValueError(f"{name} must be from {least} to {most}, not {value}")
     return value

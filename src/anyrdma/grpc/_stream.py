@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import anyio
 from anyio.lowlevel import checkpoint
 from grpc import StatusCode
 
-from ._messages import IncomingMessages, OutgoingMessages
+from .._util.signals import Signal
+from .._util.timers import Timers
+from ._messages import IncomingMessages, OutgoingMessages, Status, StatusError
 from ._settings import Limits
-from ._status import Status, StatusError
 
 logger = logging.getLogger("anyrdma.grpc")
 
 #: A writer waits while more than this of what it wrote is unsent.
 _HIGH_WATER = 64 << 10
+DEADLINE_EXCEEDED = Status(StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded")
 
 
 class Carrier(Protocol):
@@ -43,28 +46,27 @@ class Stream:
         #: Set once the call is over. Messages that came before that can still be read.
         self.status: Status | None = None
         self.on_finish: list[Callable[[], object]] = []
-        #: Made only when a task waits, which most of a server's calls never do.
-        self._changed: anyio.Event | None = None
+        self.changes = Signal()
         self._window = limits.window
         #: How much more the peer has been allowed to send.
         self._credit = limits.window
 
-    def wait_for_change(self) -> Awaitable[None]:
-        if self._changed is None:
-            self._changed = anyio.Event()
-        return self._changed.wait()
+    def set_deadline(self, timers: Timers, deadline: float) -> None:
+        """End the call then. Calls share ``timers``, since a timer for each would slow them all."""
+        if self.status is None:
+            self.deadline = deadline
+            timers.call_at(deadline, self._expire)
+            self.on_finish.append(partial(timers.cancel, self._expire))
 
-    def wake_waiters(self) -> None:
-        if self._changed is not None:
-            self._changed.set()
-            self._changed = None
+    def _expire(self) -> None:
+        self.abort(DEADLINE_EXCEEDED)
 
     def deliver(self, data: bytes, padded_size: int) -> None:
         self.incoming.data += data
         self._credit -= padded_size
         self._grant_credit()
         if self.readable:
-            self.wake_waiters()
+            self.changes.notify()
 
     def _grant_credit(self) -> None:
         """Let the peer send the message that is next to be read, and one window beyond it."""
@@ -86,7 +88,7 @@ class Stream:
     async def receive(self) -> bytes | None:
         """Return the next message, or ``None`` after the last. It yields only if it must wait."""
         while not self.readable:
-            await self.wait_for_change()
+            await self.changes.wait()
         incoming = self.incoming
         if len(incoming.data) >= incoming.needed():
             message = incoming.take()
@@ -106,13 +108,13 @@ class Stream:
         if self.outgoing.size <= _HIGH_WATER:
             await checkpoint()
         while self.outgoing.size > _HIGH_WATER:
-            await self.wait_for_change()
+            await self.changes.wait()
 
     def take_output(self, most: int) -> bytes:
         was_full = self.outgoing.size > _HIGH_WATER
         data = self.outgoing.take(most)
         if was_full and self.outgoing.size <= _HIGH_WATER:
-            self.wake_waiters()
+            self.changes.notify()
         return data
 
     def end(self) -> None:
@@ -134,7 +136,7 @@ class Stream:
         self.status = status
         self.carrier = None
         self.outgoing.clear()
-        self.wake_waiters()
+        self.changes.notify()
         callbacks, self.on_finish = self.on_finish, []
         for callback in callbacks:
             run_callback(callback)

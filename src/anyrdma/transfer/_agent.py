@@ -24,7 +24,7 @@ from .. import (
 from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.patience import wait_for_peer
-from .._util.scopes import scope
+from .._util.scopes import background_tasks, scope
 from .._util.signals import Signal
 from ._errors import Owner, ProtocolError
 from ._loans.pins import Pinned, Pins
@@ -251,32 +251,19 @@ async def open_agent(
     if nics and (await choose_provider(None, provider)).provider != SOFT:
         # The rails have been checked, and headers may go over a network that has no device.
         provider = "auto"
-    failure: BaseException | None = None
     async with open_fabric(provider, spin) as fabric:
         listener = await fabric.listen(host, port, options)
         own_nic = None if nics else await nic_at(host or None, provider)
-        try:
-            async with anyio.create_task_group() as tasks:
-                agent = Agent(fabric, listener, nics, own_nic, options, tasks)
-                tasks.start_soon(agent._listen)
-                try:
-                    yield agent
-                    agent._close()
-                    for peer in list(agent._peers):
-                        await peer.aclose()
-                except Exception as error:
-                    # Kept by hand, since a task group would wrap it.
-                    failure = error
-                finally:
-                    tasks.cancel_scope.cancel()
-                    agent._close()
-                    agent._pins.clear()
-        except BaseExceptionGroup as group:
-            if len(group.exceptions) != 1:
-                raise
-            failure = group.exceptions[0]
-        if failure is not None:
+        async with background_tasks() as tasks:
+            agent = Agent(fabric, listener, nics, own_nic, options, tasks)
+            tasks.start_soon(agent._listen)
             try:
-                raise failure
+                yield agent
+                agent._close()
+                for peer in list(agent._peers):
+                    await peer.aclose()
             finally:
-                del failure
+                # This comes first, so that peers which are still open are aborted and not closed.
+                tasks.cancel_scope.cancel()
+                agent._close()
+                agent._pins.clear()
