@@ -20,6 +20,7 @@ _STREAMS_SHARE: Final = 1 / 4
 POOL_SHARE: Final = 1 / 8
 
 _STATUS: Final = Path("/proc/self/status")
+_USER_MAP: Final = Path("/proc/self/uid_map")
 _CAP_IPC_LOCK: Final = 1 << 14
 
 #: What each fabric has taken of pinned memory, since the limit on that is the process's.
@@ -50,14 +51,28 @@ class BufferBudget:
 def lockable_room(share: float, taken: int) -> int:
     """Return how many more bytes may be pinned by one who has ``taken`` some of its share."""
     limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    if limit == resource.RLIM_INFINITY:
+    if limit == resource.RLIM_INFINITY or may_exceed_lock_limit():
         return FABRIC_LIMIT
+    in_use = int(_status(b"VmPin")) * 1024
+    return min(int(limit * share) - taken, limit * 3 // 4 - in_use)
+
+
+def may_exceed_lock_limit() -> bool:
+    if not int(_status(b"CapEff"), 16) & _CAP_IPC_LOCK:
+        return False
+    # The capability counts only in the first user namespace, which maps every user. A kernel
+    # without user namespaces has no map.
+    return _read(_USER_MAP).split() in ([], [b"0", b"0", b"4294967295"])
+
+
+def _status(field: bytes) -> bytes:
+    match = re.search(rb"^%b:\s*(\w+)" % field, _read(_STATUS), re.MULTILINE)
+    return match[1] if match else b"0"
+
+
+def _read(path: Path) -> bytes:
     try:
-        status = dict(re.findall(rb"^(VmPin|CapEff):\s*(\w+)", _STATUS.read_bytes(), re.MULTILINE))
+        return path.read_bytes()
     except OSError:
         # The process may be out of descriptors, or in a sandbox without /proc.
-        status = {}
-    if int(status.get(b"CapEff", b"0"), 16) & _CAP_IPC_LOCK:
-        return FABRIC_LIMIT
-    in_use = int(status.get(b"VmPin", b"0")) * 1024
-    return min(int(limit * share) - taken, limit * 3 // 4 - in_use)
+        return b""
