@@ -39,7 +39,7 @@ from ._model.statistics import ConnectionStatistics, StreamStatistics
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
 from ._util import signals as _signals
-from ._verbs.inventory import devices
+from ._verbs.kind import devices
 
 #: Whether the hot path was compiled when anyrdma was installed.
 COMPILED: bool = not _signals.__file__.endswith(".py")

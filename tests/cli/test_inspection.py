@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import anyrdma
 from anyrdma import GidType, LinkLayer, PortState
-from anyrdma._cli import checks
+from anyrdma._cli import doctor as checks
 from anyrdma._cli.app import app
 
 GID = "0000:0000:0000:0000:0000:ffff:7f00:0001"

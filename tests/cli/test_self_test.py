@@ -9,7 +9,8 @@ from click.testing import CliRunner
 
 import anyrdma
 from anyrdma import LinkLayer, ReadWorkRequest, Transport, WriteWorkRequest
-from anyrdma._cli import checks, self_test
+from anyrdma._cli import doctor as checks
+from anyrdma._cli import self_test
 from anyrdma._cli.app import app
 from anyrdma._util import interfaces as interfaces
 

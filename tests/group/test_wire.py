@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings, strategies
 
 from anyrdma.group import _wire as wire
-from anyrdma.group._errors import Failure
+from anyrdma.group._wire import Failure
 
 
 def test_a_step_is_these_bytes():

@@ -16,7 +16,7 @@ import anyrdma.asyncio
 import anyrdma.http
 from anyrdma import RdmaAttribute, RdmaError, open_fabric
 from anyrdma._model.addresses import Address
-from anyrdma._verbs.sources import source_on
+from anyrdma._verbs.discovery import source_on
 
 pytestmark = pytest.mark.anyio
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from anyrdma import Access
 from anyrdma._model.addresses import MTUS, Address
-from anyrdma._verbs.objects import abi, sockaddr
+from anyrdma._verbs.objects import abi
 from anyrdma._verbs.objects.async_events import AsyncEventType
-from anyrdma._verbs.objects.connection_manager import CmEventType
+from anyrdma._verbs.objects.connection_manager import CmEventType, pack_address, unpack_address
 from anyrdma._verbs.objects.queue_states import QueuePairState
 
 from .adapter import CLIENT_HOST, HOST
@@ -147,7 +147,7 @@ class CmLibrary:
         return 0
 
     def rdma_bind_addr(self, cm_id, packed):
-        end, address = self.live[cm_id], sockaddr.unpack(packed)
+        end, address = self.live[cm_id], unpack_address(packed)
         if not self.adapter.require(end.address is None, "an id was bound twice"):
             return failing(errno.EINVAL)
         if not (address.is_wildcard or _is_local(address)):
@@ -165,7 +165,7 @@ class CmLibrary:
         return 0
 
     def rdma_resolve_addr(self, cm_id, source, packed, timeout):
-        end, remote = self.live[cm_id], sockaddr.unpack(packed)
+        end, remote = self.live[cm_id], unpack_address(packed)
         if not _is_local(remote):
             return self._tell(end, CmEventType.ADDR_ERROR, -errno.ENODEV)
         local = Address(CLIENT_HOST if remote.host == HOST else remote.host, 0)
@@ -207,7 +207,7 @@ class CmLibrary:
         ends = end.pointer.route.addr
         for storage, address in (ends.src_storage, local), (ends.dst_storage, remote):
             if address is not None:
-                packed = sockaddr.pack(address)
+                packed = pack_address(address)
                 ffi.memmove(storage, packed, len(packed))
         if not local.is_wildcard:
             end.pointer.verbs, end.pointer.port_num = self.verbs.context, 1
@@ -287,7 +287,7 @@ class CmLibrary:
             return failing(errno.EINVAL)
         ends = cm_id.route.addr
         local, remote = (
-            sockaddr.unpack(ffi.buffer(each)[:]) for each in (ends.src_storage, ends.dst_storage)
+            unpack_address(ffi.buffer(each)[:]) for each in (ends.src_storage, ends.dst_storage)
         )
         end.phase = "connecting"
         if (listener := self._ports.listener_at(remote)) is None:

@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 from anyrdma._util.layout import Paging, Spec, Structure
-from anyrdma.transfer._errors import ProtocolError
 from anyrdma.transfer._protocol import wire
+from anyrdma.transfer._protocol.wire import ProtocolError
 from anyrdma.transfer._rails.nics import pair_up
 
 NICS = [wire.NicTerms(1, True, 128), wire.NicTerms(2, False, 16), wire.NicTerms(3, True, 258)]

@@ -9,7 +9,7 @@ from anyrdma._model.devices import GidType, LinkLayer, PortState, Transport
 from anyrdma._model.errors import UnsupportedError
 from anyrdma._model.flags import Capability
 from anyrdma._verbs import discovery
-from anyrdma._verbs.inventory import devices
+from anyrdma._verbs.kind import devices
 from anyrdma._verbs.objects import library
 from anyrdma._verbs.objects.context import Context
 

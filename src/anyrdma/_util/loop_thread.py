@@ -21,6 +21,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import anyio
+from anyio.lowlevel import current_token
 
 from .fields import plain
 from .scopes import background_tasks
@@ -39,6 +40,22 @@ def seconds_in(timeout: float | None) -> float | None:
         # A larger integer would overflow the clock, on the loop's thread.
         return min(seconds, sys.float_info.max)
     raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
+
+
+class Owner:
+    """The event loop that an agent was made on. A call from another would hang, or corrupt it."""
+
+    __slots__ = ("_token",)
+
+    def __init__(self) -> None:
+        self._token = current_token()
+
+    def check_caller(self) -> None:
+        if current_token() != self._token:
+            raise RuntimeError(
+                "this agent, with all that it made, belongs to another thread or event loop; open "
+                "an agent in each, or use open_blocking_agent, which any thread may call"
+            )
 
 
 class Latch:

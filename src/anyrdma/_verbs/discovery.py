@@ -6,12 +6,16 @@ nothing. Only the folders called ``net`` are limited to the reader's network nam
 """
 
 import os
+import socket
 from collections.abc import Iterator, Mapping, Set
-from ipaddress import IPv6Address
+from contextlib import suppress
+from ipaddress import IPv4Interface, IPv6Address, IPv6Interface, ip_address, ip_interface
 from pathlib import Path
 
+from .._model.addresses import Address
 from .._model.errors import RdmaError, shortage_remedy
-from .routes import IPAddress, interface_for, local_addresses, source_for
+from . import netlink
+from .routes import IPAddress, interface_for, local_addresses, source_for, sources_for
 
 SYSFS = Path("/sys/class")
 
@@ -169,3 +173,37 @@ def _raise_if_shortage(call: str, error: OSError) -> None:
     # Taking a lack of descriptors for a host without devices would make "auto" choose soft.
     if remedy := shortage_remedy(error.errno):
         raise RdmaError(error.errno, f"{call}: {error.strerror}; {remedy}") from None
+
+
+def source_on(device: str, peer: Address) -> str | None:
+    """Return an address of ``device`` that leads to ``peer``, or ``None`` to let routing choose.
+
+    Routing is left to choose if it would take this device anyway, or if the device cannot serve.
+    """
+    # A link-local peer's scope has chosen the interface already.
+    if "%" in peer.host:
+        return None
+    wanted, *usual = sources_for(peer.host)
+    if usual and device_for(str(usual[0])) == device:
+        return None
+    # A sandbox may forbid netlink.
+    with suppress(PermissionError):
+        addresses = sorted(_networks(peer.family), key=lambda each: wanted not in each[0].network)
+        for own, index in addresses:
+            if own.ip.is_link_local != wanted.is_link_local:
+                continue
+            leads = wanted in own.network or _has_gateway(own.ip.packed, index, peer)
+            if leads and device_for(str(own.ip)) == device:
+                return str(own.ip)
+    return None
+
+
+def _networks(family: int) -> Iterator[tuple[IPv4Interface | IPv6Interface, int]]:
+    for index, packed, prefix in netlink.addresses(family):
+        yield ip_interface(f"{ip_address(packed)}/{prefix}"), index
+
+
+def _has_gateway(source: bytes, index: int, peer: Address) -> bool:
+    # Given an interface that has no route, the kernel assumes that the peer is on its link.
+    route = netlink.route(peer.family, socket.inet_pton(peer.family, peer.host), index, source)
+    return route.interface == index and route.has_gateway

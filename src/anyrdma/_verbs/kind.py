@@ -1,6 +1,9 @@
-"""What can be asked of the ``verbs`` provider without opening it, and so without rdma-core."""
+"""What can be asked of the ``verbs`` provider without opening it, such as its devices."""
+
+import errno
 
 from .._model.addresses import Address
+from .._model.devices import DeviceInfo
 from .._model.provider import Coverage, Provider
 from . import discovery
 
@@ -37,3 +40,22 @@ class VerbsKind:
         from .provider import VerbsProvider
 
         return VerbsProvider()
+
+
+def devices() -> list[DeviceInfo]:
+    """Describe the RDMA devices that this process can open, sorted by name.
+
+    On a host without any the list is empty, whether or not rdma-core is installed.
+
+    :raises UnsupportedError: if the host has devices and none can be opened. It gives the remedy.
+    """
+    if not discovery.has_devices():
+        return []
+    # Imported late, since `import anyrdma` imports this module.
+    from .objects.context import Context
+    from .objects.failures import no_device
+
+    contexts = Context.all()
+    if not contexts:
+        raise no_device("devices", errno.ENODEV)
+    return [context.info() for context in contexts]

@@ -17,6 +17,7 @@ from .._util.peer_log import PeerLog
 from . import endings, faults, ibacm
 from .device import VerbsDevice
 from .direct_link import VerbsDirectLink
+from .discovery import source_on
 from .faults import Fault
 from .link import RESOLVE_TIMEOUT, PeerMtus, VerbsLink, VerbsListener
 from .objects.async_events import AsyncEventType
@@ -24,7 +25,6 @@ from .objects.connection_manager import CmChannel, CmEvent, CmEventType, CmId
 from .objects.context import Context
 from .objects.failures import failed, no_device
 from .selector import Selector
-from .sources import source_on
 
 _EVENTS_PER_FETCH = 64
 # The kernel allows no longer backlog than this.

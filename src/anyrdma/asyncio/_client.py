@@ -10,9 +10,8 @@ from typing import TypeVar, cast
 
 from .. import Fabric, Options, RdmaStream
 from .._background import stop
-from ._errors import os_errors
 from ._fabric import StartedFabric, flushed_on_close, given_or_private
-from ._sockets import hosts_in_family, port_number
+from ._sockets import hosts_in_family, os_errors, port_number
 from ._tasks import spawn
 from ._tls import Tls, tls_settings
 from ._transport import Transport

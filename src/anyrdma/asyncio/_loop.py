@@ -17,11 +17,11 @@ from typing import Any, final
 from .. import Fabric, RdmaStream
 from ._bound_server import serve_in_place_of
 from ._client import attach, create_connection
-from ._errors import os_errors
 from ._fabric import StartedFabric, start_fabric
 from ._guards import Factory, GuardedLoop, refusal
 from ._ports import INTERNET, host_of, listed_ports, local_port, port_if_any, port_of
 from ._server import create_server
+from ._sockets import os_errors
 from ._tasks import LINGER, abandon_closed_loops, linger, spawn
 from ._tls import tls_settings
 

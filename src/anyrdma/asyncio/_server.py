@@ -15,9 +15,8 @@ from typing import final
 import anyio
 
 from .. import Fabric, Options, RdmaListener, RdmaStream
-from ._errors import os_errors
 from ._fabric import StartedFabric, flushed_on_close, given_or_private
-from ._sockets import SocketView, hosts_in_family, port_number, stop_tcp
+from ._sockets import SocketView, hosts_in_family, os_errors, port_number, stop_tcp
 from ._tasks import abandon_closed_loops, as_if_running, spawn
 from ._tls import Tls, tls_settings
 from ._transport import Transport

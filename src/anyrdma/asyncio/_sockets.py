@@ -1,4 +1,4 @@
-"""What programs ask of sockets, of which RDMA has none."""
+"""What programs ask of sockets, of which RDMA has none, and the errors that they expect."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import asyncio
 import errno
 import os
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from io import FileIO
 from typing import Any
 
+from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
 from anyio.abc import SocketAttribute
 
 from .. import RdmaListener, RdmaStream
@@ -99,3 +101,22 @@ def stop_tcp(sock: socket.socket) -> None:
     except OSError as error:
         if error.errno != errno.ENOTCONN:
             raise
+
+
+@contextmanager
+def os_errors() -> Iterator[None]:
+    try:
+        yield
+    except EndOfStream:
+        raise ConnectionResetError(errno.ECONNRESET, "the peer closed the connection") from None
+    except ClosedResourceError as error:
+        raise fabric_closed() from error
+    except BrokenResourceError as error:
+        message = str(error) or "the connection was lost"
+        if isinstance(error.__cause__, BrokenPipeError):
+            raise BrokenPipeError(errno.EPIPE, message) from error
+        raise ConnectionResetError(errno.ECONNRESET, message) from error
+
+
+def fabric_closed() -> OSError:
+    return ConnectionAbortedError(errno.ECONNABORTED, "the fabric is closed")

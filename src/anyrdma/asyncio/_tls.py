@@ -12,7 +12,7 @@ import anyio
 
 from .. import RdmaStream
 from .._util.fields import plain
-from ._errors import os_errors
+from ._sockets import os_errors
 
 # These are asyncio's defaults.
 _HANDSHAKE_TIMEOUT = 60.0

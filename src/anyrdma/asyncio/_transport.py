@@ -15,8 +15,7 @@ from anyio.abc import SocketAttribute
 from .. import Options, RdmaAttribute, RdmaStream
 from .._background import stop
 from .._util.fields import plain
-from ._errors import fabric_closed, os_errors
-from ._sockets import SocketView
+from ._sockets import SocketView, fabric_closed, os_errors
 from ._tasks import LINGER, as_if_running, linger, spawn
 from ._tls import Session, Tls
 

@@ -1,8 +1,8 @@
 """Ranks, and operations on all of them at once, built on :mod:`anyrdma.transfer`."""
 
-from ._errors import GroupError
 from ._group import Group
 from ._opening import open_group
+from ._wire import GroupError
 
 __all__ = ["Group", "GroupError", "open_group"]
 

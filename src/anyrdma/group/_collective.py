@@ -20,9 +20,9 @@ from .._util.signals import Signal
 from .._util.timers import Timers
 from ..transfer import DeclinedError, Offer, WithdrawnError
 from . import _wire as wire
-from ._errors import Failure
 from ._node import Node
-from ._views import clear_traceback, letting_go
+from ._operands import clear_traceback, letting_go
+from ._wire import Failure
 
 #: Host memory as bytes, or else a list of anything that a transfer takes.
 Data: TypeAlias = memoryview | list[Any]

@@ -20,7 +20,6 @@ from . import _moving as moving
 from . import _reducing as reducing
 from ._arithmetic import Arithmetic, arithmetic_for
 from ._collective import Collective, Contexts
-from ._errors import Failure, GroupError
 from ._operands import (
     Operand,
     any_arrays,
@@ -30,12 +29,13 @@ from ._operands import (
     chunks_of,
     cut,
     even_counts,
+    letting_go,
     one_array,
+    release,
     shorten,
     summary,
 )
-from ._views import letting_go, release
-from ._wire import LONGEST_INLINE
+from ._wire import LONGEST_INLINE, Failure, GroupError
 
 #: Up to this many bytes, fewer steps matter more than fewer bytes.
 _LONGEST_BY_TREE = 256 << 10

@@ -8,7 +8,7 @@ import anyio
 
 from .._util.layout import address_of
 from ._collective import Collective, Data
-from ._views import letting_go
+from ._operands import letting_go
 
 #: One chunk is prepared while another moves.
 LANES = 2
@@ -46,7 +46,7 @@ def _distances(size: int) -> Iterator[int]:
 
 
 async def barrier(ranks: Collective) -> None:
-    """Dissemination: after each round, a rank has heard from twice as many."""
+    """The dissemination barrier: each round doubles the ranks that a rank has heard of."""
     rank, size = ranks.rank, ranks.size
     for distance in _distances(size):
         to, source = (rank + distance) % size, (rank - distance) % size
@@ -112,7 +112,7 @@ async def scatter(
 async def all_to_all(
     ranks: Collective, into: Sequence[memoryview], out: Sequence[memoryview]
 ) -> None:
-    """In pairs, so that no rank has many senders at once."""
+    """Exchange with one rank after another, so that no rank has many senders at once."""
     rank, size = ranks.rank, ranks.size
     await copy(into[rank], out[rank])
     for step in range(1, size):

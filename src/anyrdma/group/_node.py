@@ -18,8 +18,8 @@ from anyio.abc import TaskGroup
 from .._util.signals import Signal
 from ..transfer import Agent, Offer, Peer
 from . import _wire as wire
-from ._errors import Failure
 from ._rendezvous import Meeting, refuse_join
+from ._wire import Failure
 
 #: In seconds. A rank that fails drops its links, so the news of why gets this long to arrive.
 _NEWS_DELAY = 0.5
@@ -74,18 +74,19 @@ class Node:
 
     async def blame(self, rank: int, what: str) -> None:
         """Break the group because of ``rank``, unless news of an earlier cause comes first."""
-        with anyio.move_on_after(_NEWS_DELAY):
-            while self.failure is None:
-                await self.changes.wait()
+        await self._wait_for_news(lambda: self.failure is not None)
         self.fail(Failure(f"rank {rank} {what}", (rank,)))
 
     async def _blame_unless_left(self, rank: int, what: str) -> None:
-        """As :meth:`blame`, where nothing is owed, so that a rank that has left is not at fault."""
-        with anyio.move_on_after(_NEWS_DELAY):
-            while self.failure is None and rank not in self.departures:
-                await self.changes.wait()
+        """As :meth:`blame`, when no collective awaits the rank, which was thus free to leave."""
+        await self._wait_for_news(lambda: self.failure is not None or rank in self.departures)
         if rank not in self.departures:
             self.fail(Failure(f"rank {rank} {what}", (rank,)))
+
+    async def _wait_for_news(self, has_come: Callable[[], bool]) -> None:
+        with anyio.move_on_after(_NEWS_DELAY):
+            while not has_come():
+                await self.changes.wait()
 
     def tell(self, links: list[Peer], header: bytes) -> None:
         async def send(link: Peer) -> None:
@@ -139,9 +140,7 @@ class Node:
                 await self.changes.wait()
                 continue
             # The news may have overtaken a link on which the rank sent its last messages.
-            with anyio.move_on_after(_NEWS_DELAY):
-                while rank not in self._own_links:
-                    await self.changes.wait()
+            await self._wait_for_news(lambda: rank in self._own_links)
             if rank not in self._own_links:
                 raise Failure(f"rank {rank} has left the group", (rank,)).error()
         return self._own_links[rank]
@@ -162,7 +161,10 @@ class Node:
             await self._blame_unless_left(rank, f"cannot be reached from rank {self.rank}: {error}")
 
     async def _connect(self, rank: int) -> Peer:
-        """A rank that computes on its event loop answers late. The group's timeout judges that."""
+        """Try until the rank answers, which it cannot while it computes on its event loop.
+
+        The collective that needs the link limits this wait, with the group's timeout.
+        """
         while True:
             with suppress(TimeoutError):
                 return await self._agent.connect(*self._addresses[rank])

@@ -15,10 +15,10 @@ from .._util.scopes import background_tasks, scope
 from ..transfer import open_agent
 from . import _launcher as launcher
 from ._collective import Contexts
-from ._errors import Failure
 from ._group import Group, checked_timeout
 from ._node import Node
 from ._rendezvous import Meeting, Store, host_meeting, join_meeting
+from ._wire import Failure
 
 #: In seconds. A rank that fails has this long to tell the others why.
 _FAILURE_NOTICE_TIMEOUT = 1.0
@@ -63,7 +63,7 @@ async def open_group(
     name = name or socket.gethostname()
     own_host = await launcher.address_towards(name)
     if launcher.is_alias(name, own_host):
-        # This is that very machine, and the other ranks know it by that name.
+        # The name is this machine's own. It means loopback here, but not to the other ranks.
         own_host, listen_on = name, None
     elif rank == 0 and store is None and size > 1:
         # A lone rank is left out, since the launcher's host may be another machine.

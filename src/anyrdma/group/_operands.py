@@ -1,11 +1,17 @@
-"""Checking a collective's arrays, and cutting them into blocks and chunks."""
+"""Checking a collective's arrays, cutting them into blocks and chunks, and letting go of them.
+
+While there is a view of it, a ``bytearray`` cannot be resized, nor an ``mmap`` closed. Views would
+outlive a failed call in its traceback, and in those of the cancellations that the event loop holds.
+"""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import wraps
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from traceback import clear_frames
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from .._util.describing import describe
 from .._util.layout import Arrays, Structure, extents_of
@@ -14,6 +20,10 @@ from ..transfer import Spec
 #: In a signature, more specs than this are replaced by a digest.
 _SPECS_SHOWN = 3
 _LONGEST_TEXT = 400
+
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Operand(NamedTuple):
@@ -152,3 +162,35 @@ def chunks_of(arrays: Arrays, longest: int) -> list[list[Any]]:
                 chunks[-1].append(buffer.part(offset, size, writable=buffer.writable).registrable)
                 offset, length, room = offset + size, length - size, room - size
     return chunks
+
+
+def letting_go(
+    function: Callable[_P, Coroutine[Any, Any, _T]],
+) -> Callable[_P, Coroutine[Any, Any, _T]]:
+    """Make ``function`` leave no variables in the traceback of whatever it raises."""
+
+    @wraps(function)
+    async def call(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        try:
+            return await function(*arguments, **keywords)
+        except BaseException as error:
+            del arguments, keywords
+            clear_traceback(error)
+            raise
+
+    return call
+
+
+def clear_traceback(error: BaseException) -> None:
+    clear_frames(error.__traceback__)
+    for inner in error.exceptions if isinstance(error, BaseExceptionGroup) else ():
+        clear_traceback(inner)
+
+
+def release(values: Iterable[object]) -> None:
+    """Release the views among nested lists. Clearing a frame does not empty its closure."""
+    for value in values:
+        if isinstance(value, memoryview):
+            value.release()
+        elif isinstance(value, list):
+            release(value)

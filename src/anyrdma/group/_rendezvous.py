@@ -10,15 +10,16 @@ import anyio
 
 from ..transfer import Agent, Peer
 from . import _wire as wire
-from ._errors import Failure
+from ._wire import Failure
 
 Address = tuple[str, int]
 
 _KEY = "anyrdma/group"
 #: In seconds.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
-#: How long rank 0 goes on telling latecomers why the rendezvous failed, or is waited for to say so.
-_LAST_WORD = 1.0
+#: After a rendezvous has failed, rank 0 goes on for this long telling latecomers why. A rank whose
+#: own time has run out waits as long for rank 0 to tell it who is missing.
+_FAILURE_LINGER = 1.0
 _RANKS_SHOWN = 8
 
 
@@ -112,7 +113,7 @@ async def host_meeting(
             await settled.wait()
         fail_for_absence(seconds)
         if failures:
-            await anyio.sleep(_LAST_WORD)
+            await anyio.sleep(_FAILURE_LINGER)
         tasks.cancel_scope.cancel()
     # The next group to use the store must not find this one's address.
     await _publish(store, "")
@@ -149,7 +150,7 @@ async def join_meeting(
         if notice["kind"] == "wait":
             # Only rank 0 knows who is missing.
             await link.send(wire.encode_notice("tired", waited=seconds))
-            with anyio.move_on_after(_LAST_WORD):
+            with anyio.move_on_after(_FAILURE_LINGER):
                 notice = await _next_notice(link)
     except (anyio.BrokenResourceError, anyio.EndOfStream) as error:
         raise Failure("rank 0 was lost during the rendezvous", (0,)).error() from error
@@ -189,7 +190,7 @@ async def _reach(
     raise Failure(f"rank 0 did not join within {seconds:g} s: {reason}", (0,), True).error()
 
 
-# A store's calls block, and PyTorch's get waits for its key.
+# A store is called in a thread, because its calls block: PyTorch's get even waits for the key.
 
 
 async def _publish(store: Store | None, value: str) -> None:

@@ -1,4 +1,7 @@
-"""The headers that ranks send each other, as docs/wire-transfer.md describes them. No I/O."""
+"""The headers that ranks send each other, and the failures that those report. No I/O.
+
+docs/wire-transfer.md describes them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,9 @@ import json
 from struct import Struct
 from typing import Any, Final, NamedTuple
 
-from ._errors import Failure
+from anyio import BrokenResourceError
+
+from .. import RdmaError
 
 VERSION: Final = 1
 #: Up to this many bytes travel in the header, which saves the round trips of a loan.
@@ -18,6 +23,28 @@ DATA, PROBE, BLAME, PRESENT = range(1, 5)
 NOTICE: Final = ord("{")
 
 _STEP = Struct(">B8sQIH")
+
+
+class GroupError(RdmaError, BrokenResourceError):
+    """The group could not be formed, or is broken. After silence it is a ``TimeoutError`` too."""
+
+    #: The ranks that the message names, as :func:`open_group` numbered them.
+    ranks: tuple[int, ...] = ()
+
+
+class GroupTimeoutError(GroupError, TimeoutError):
+    pass
+
+
+class Failure(NamedTuple):
+    message: str
+    ranks: tuple[int, ...]
+    is_timeout: bool = False
+
+    def error(self) -> GroupError:
+        error = (GroupTimeoutError if self.is_timeout else GroupError)(self.message)
+        error.ranks = self.ranks
+        return error
 
 
 class Step(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import anyio
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from .._util.loop_thread import LoopThread
 from .._util.signals import Signal

@@ -10,8 +10,8 @@ from ._blocking import (
     BlockingPinned,
     open_blocking_agent,
 )
-from ._errors import DeclinedError, WithdrawnError
 from ._loans.pins import Pinned
+from ._loans.session import DeclinedError, WithdrawnError
 from ._offer import Offer
 from ._peer import Peer
 

@@ -23,13 +23,14 @@ from .. import (
 )
 from .._util.describing import describe
 from .._util.interfaces import Host
+from .._util.loop_thread import Owner
 from .._util.patience import wait_for_peer
 from .._util.scopes import background_tasks, scope
 from .._util.signals import Signal
-from ._errors import Owner, ProtocolError
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
 from ._peer import Peer
+from ._protocol.wire import ProtocolError
 from ._rails.devices import Devices
 from ._rails.greeting import greet
 from ._rails.nics import SOFT, Nic, RailNames, find_nics, nic_at, nic_of, rail_names

@@ -80,8 +80,22 @@ def _has_failed(error: BaseException | None) -> bool:
     return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
+class _Blocking(Generic[_T]):
+    """Stands for an object that lives on an agent's thread."""
+
+    def __init__(self, thread: LoopThread[Agent], inner: _T) -> None:
+        self._thread = thread
+        self._inner = inner
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Blocking{repr(self._inner)[1:]}"
+
+
 @final
-class BlockingAgent:
+class BlockingAgent(_Blocking[Agent]):
     """An :class:`Agent` on a thread of its own. :func:`open_blocking_agent` makes it.
 
     Any thread may use it, and all that it makes. A call that outlasts its ``timeout``, in seconds,
@@ -89,8 +103,7 @@ class BlockingAgent:
     """
 
     def __init__(self, thread: LoopThread[Agent]) -> None:
-        self._thread = thread
-        self._agent = agent = thread.value
+        super().__init__(thread, agent := thread.value)
 
         async def accept() -> BlockingPeer:
             return BlockingPeer(thread, agent._take() if agent._is_ready else await agent.accept())
@@ -100,11 +113,11 @@ class BlockingAgent:
     @property
     def port(self) -> int:
         """The port that peers connect to."""
-        return self._agent.port
+        return self._inner.port
 
     def connect(self, host: Host, port: int, timeout: float | None = None) -> BlockingPeer:
         """See :meth:`Agent.connect`."""
-        call = Call(self._thread, self._agent.connect, host, port)
+        call = Call(self._thread, self._inner.connect, host, port)
         return BlockingPeer(self._thread, _open(call, self._thread, timeout))
 
     def accept(self, timeout: float | None = None) -> BlockingPeer:
@@ -119,7 +132,7 @@ class BlockingAgent:
 
     def register(self, arrays: Any, timeout: float | None = None) -> BlockingPinned:
         """See :meth:`Agent.register`."""
-        call = Call(self._thread, self._agent.register, arrays)
+        call = Call(self._thread, self._inner.register, arrays)
         # Here and below, these may be temporary views, which a traceback would keep alive.
         del arrays
         return BlockingPinned(self._thread, _open(call, self._thread, timeout))
@@ -127,9 +140,6 @@ class BlockingAgent:
     def close(self) -> None:
         """Close all peers, and stop the thread. Calls under way raise ``ClosedResourceError``."""
         self._thread.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(
         self,
@@ -139,17 +149,13 @@ class BlockingAgent:
     ) -> None:
         self._thread.close(abort=_has_failed(exc_val))
 
-    def __repr__(self) -> str:
-        return f"<Blocking{repr(self._agent)[1:]}"
-
 
 @final
-class BlockingPeer:
+class BlockingPeer(_Blocking[Peer]):
     """A :class:`Peer` of a :class:`BlockingAgent`."""
 
     def __init__(self, thread: LoopThread[Agent], peer: Peer) -> None:
-        self._thread = thread
-        self._peer = peer
+        super().__init__(thread, peer)
 
         async def receive() -> BlockingOffer:
             offer = peer._take() if peer._borrower.is_ready else await peer.receive()
@@ -159,7 +165,7 @@ class BlockingPeer:
 
     def send(self, header: Any, arrays: Any = None, timeout: float | None = None) -> None:
         """See :meth:`Peer.send`."""
-        call = Call(self._thread, self._peer.send, header, arrays)
+        call = Call(self._thread, self._inner.send, header, arrays)
         del header, arrays
         call.run(timeout)
 
@@ -168,7 +174,7 @@ class BlockingPeer:
 
         Its ``cancel`` works at any stage, and returns once they may be changed.
         """
-        call = Call(self._thread, self._peer.send, header, arrays)
+        call = Call(self._thread, self._inner.send, header, arrays)
         del header, arrays
         return call.start()
 
@@ -184,10 +190,7 @@ class BlockingPeer:
 
     def close(self) -> None:
         """See :meth:`Peer.aclose`."""
-        _close(self._thread, self._peer.aclose)
-
-    def __enter__(self) -> Self:
-        return self
+        _close(self._thread, self._inner.aclose)
 
     def __exit__(
         self,
@@ -196,40 +199,33 @@ class BlockingPeer:
         exc_tb: TracebackType | None,
     ) -> None:
         if _has_failed(exc_val):
-            _close(self._thread, self._peer.__aexit__, exc_type, exc_val, exc_tb)
+            _close(self._thread, self._inner.__aexit__, exc_type, exc_val, exc_tb)
         else:
             self.close()
 
-    def __repr__(self) -> str:
-        return f"<Blocking{repr(self._peer)[1:]}"
-
 
 @final
-class BlockingOffer:
+class BlockingOffer(_Blocking[Offer]):
     """An :class:`Offer` of a :class:`BlockingPeer`. A ``with`` block declines it if unread."""
-
-    def __init__(self, thread: LoopThread[Agent], offer: Offer) -> None:
-        self._thread = thread
-        self._offer = offer
 
     @property
     def header(self) -> bytes:
         """What the sender passed."""
-        return self._offer.header
+        return self._inner.header
 
     @property
     def specs(self) -> tuple[Spec, ...]:
         """What each array is, in the sender's order."""
-        return self._offer.specs
+        return self._inner.specs
 
     @property
     def nbytes(self) -> int:
         """The size of all the arrays together."""
-        return self._offer.nbytes
+        return self._inner.nbytes
 
     def read_into(self, arrays: Any, partial: bool = False, timeout: float | None = None) -> None:
         """See :meth:`Offer.read_into`."""
-        call = Call(self._thread, self._offer.read_into, arrays, partial)
+        call = Call(self._thread, self._inner.read_into, arrays, partial)
         del arrays
         call.run(timeout)
 
@@ -238,48 +234,32 @@ class BlockingOffer:
 
         Its ``cancel`` works at any stage, and returns once nothing more can be written to them.
         """
-        call = Call(self._thread, self._offer.read_into, arrays, partial)
+        call = Call(self._thread, self._inner.read_into, arrays, partial)
         del arrays
         return call.start()
 
     def read(self, max_bytes: int = DEFAULT_MAX_BYTES, timeout: float | None = None) -> Any:
         """See :meth:`Offer.read`."""
-        return Call(self._thread, self._offer.read, max_bytes).run(timeout)
+        return Call(self._thread, self._inner.read, max_bytes).run(timeout)
 
     def decline(self) -> None:
         """See :meth:`Offer.decline`."""
-        _close(self._thread, self._offer.decline)
-
-    def __enter__(self) -> Self:
-        return self
+        _close(self._thread, self._inner.decline)
 
     def __exit__(self, *exc_info: object) -> None:
-        _close(self._thread, self._offer.__aexit__)
-
-    def __repr__(self) -> str:
-        return f"<Blocking{repr(self._offer)[1:]}"
+        _close(self._thread, self._inner.__aexit__)
 
 
 @final
-class BlockingPinned:
+class BlockingPinned(_Blocking[Pinned]):
     """Memory that :meth:`BlockingAgent.register` has pinned."""
-
-    def __init__(self, thread: LoopThread[Agent], pinned: Pinned) -> None:
-        self._thread = thread
-        self._pinned = pinned
 
     def close(self) -> None:
         """See :meth:`Pinned.aclose`."""
-        _close(self._thread, self._pinned.aclose)
-
-    def __enter__(self) -> Self:
-        return self
+        _close(self._thread, self._inner.aclose)
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
-
-    def __repr__(self) -> str:
-        return f"<Blocking{repr(self._pinned)[1:]}"
 
 
 def open_blocking_agent(

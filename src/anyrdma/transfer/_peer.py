@@ -13,12 +13,12 @@ from anyio.lowlevel import checkpoint
 
 from .._util.buffers import flat_view
 from .._util.describing import describe
-from ._errors import ProtocolError
 from ._loans.borrowing import Borrower
 from ._loans.lending import Lender
 from ._loans.session import Session
 from ._offer import Offer
 from ._protocol import wire
+from ._protocol.wire import ProtocolError
 
 logger = logging.getLogger("anyrdma")
 

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from anyrdma._util.layout import Paging, Spec, Structure
 from anyrdma.transfer._arrays.spans import LONGEST_PIECE, size_of, split
-from anyrdma.transfer._errors import ProtocolError
 from anyrdma.transfer._protocol import wire as wire
+from anyrdma.transfer._protocol.wire import ProtocolError
 from anyrdma.transfer._rails.nics import pair_up
 
 SPECS = [

@@ -12,7 +12,8 @@ from anyrdma import lowlevel
 from anyrdma._model import provider
 from anyrdma._model.completions import WorkStatus
 from anyrdma._model.flags import Access
-from anyrdma._verbs.objects import abi, library, sockaddr
+from anyrdma._verbs.objects import abi, library
+from anyrdma._verbs.objects.connection_manager import SOCKADDR_IN, SOCKADDR_IN6
 
 INCLUDES = """
 #include <stddef.h>
@@ -44,8 +45,12 @@ FORMATS = [
     ),
     (abi.RECV_WR, "ibv_recv_wr", "wr_id next sg_list num_sge"),
     (abi.WC, "ibv_wc", "wr_id status opcode byte_len imm_data wc_flags"),
-    (sockaddr.SOCKADDR_IN, "sockaddr_in", "sin_family sin_port sin_addr"),
-    (sockaddr.SOCKADDR_IN6, "sockaddr_in6", "sin6_family sin6_port sin6_addr sin6_scope_id"),
+    (SOCKADDR_IN, "sockaddr_in", "sin_family sin_port sin_addr"),
+    (
+        SOCKADDR_IN6,
+        "sockaddr_in6",
+        "sin6_family sin6_port sin6_addr sin6_scope_id",
+    ),
 ]
 
 

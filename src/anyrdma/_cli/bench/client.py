@@ -12,10 +12,19 @@ import anyrdma
 
 from ..parameters import format_size
 from . import requests
-from .protocol import MAX_CYCLES, MAX_SEED, VERSION, BenchError, Control, Trial, deadline, number
+from .protocol import (
+    MAX_CYCLES,
+    MAX_SEED,
+    VERSION,
+    BenchError,
+    Control,
+    Trial,
+    Workload,
+    deadline,
+    number,
+)
 from .results import Result
 from .streams import StreamWorkload
-from .workload import Workload
 
 #: Rounds are kept about this short, so that a timeout means a stall however long the trial is.
 _ROUND_SECONDS = 1.0

@@ -1,15 +1,20 @@
-"""Running either end, in a fabric of its own."""
+"""Running either end in a fabric of its own, and showing progress on standard error."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 import anyrdma
 from anyrdma import RdmaAttribute
 
-from ..parameters import Address
+from ..parameters import Address, format_size
 from ..roles import Reporter, peer_of
 from .client import Client
-from .progress import progress
 from .protocol import BenchError, Control, Trial, deadline
 from .server import Server
 
@@ -63,3 +68,26 @@ async def measure(
             "spin": settings.spin,
             "results": rows,
         }
+
+
+@contextmanager
+def progress(total: int, *, quiet: bool) -> Iterator[Callable[[int, Trial], None]]:
+    """Give a function to call before each trial, with the number that are done."""
+    console = Console(stderr=True)
+    if quiet:
+        yield lambda done, trial: None
+    elif not console.is_interactive:
+        yield lambda done, trial: click.echo(f"[{done + 1}/{total}] {_name(trial)}", err=True)
+    else:
+        columns = BarColumn(), MofNCompleteColumn(), "{task.description}"
+        # A thread that refreshed the bar would show up in the p99.
+        with Progress(*columns, console=console, auto_refresh=False, transient=True) as bar:
+            task = bar.add_task("", total=total)
+            yield lambda done, trial: bar.update(
+                task, completed=done, description=_name(trial), refresh=True
+            )
+
+
+def _name(trial: Trial) -> str:
+    depth = f", depth {trial.depth}" if trial.depth > 1 else ""
+    return f"{trial.test} {trial.mode}, {format_size(trial.size)}{depth}"

@@ -15,6 +15,8 @@ In place of any answer the server may send ``error``, and hang up.
 """
 
 import json
+import random
+from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -38,6 +40,10 @@ MAX_DEPTH = 1024
 MAX_CYCLES = 2**20
 MAX_SEED = 2**32 - 1
 _MAX_LINE = 4096
+
+
+# A prime, so that data which lands a whole number of messages or pages away does not match.
+_PERIOD = 65521
 
 
 class BenchError(OSError):
@@ -115,3 +121,33 @@ class Control:
 
 def deadline(seconds: float) -> AbstractContextManager[None]:
     return time_limit(seconds, f"a step took over {seconds:g} s; see --timeout")
+
+
+def pattern(seed: int, length: int) -> bytes:
+    """Return the bytes that a round moves. Both ends work them out for themselves."""
+    return repeat(random.Random(seed).randbytes(min(length, _PERIOD)), length)
+
+
+def repeat(block: bytes, length: int) -> bytes:
+    whole, rest = divmod(length, len(block))
+    return block * whole + block[:rest]
+
+
+class Workload(ABC):
+    """One end of a trial. Each round is ``prepare``, ``drive`` or ``answer``, and ``intact``."""
+
+    @abstractmethod
+    async def prepare(self, seed: int) -> None:
+        """Do what must precede the round's first message, and is not to be timed."""
+
+    @abstractmethod
+    async def drive(self, cycles: int) -> None:
+        """At the client, move the data, and return once it has all arrived."""
+
+    @abstractmethod
+    async def answer(self, cycles: int) -> None:
+        """At the server, do its part in that."""
+
+    @abstractmethod
+    def intact(self) -> bool:
+        """Return whether this end got the right bytes. Ask after the client has finished."""

@@ -23,8 +23,7 @@ from anyrdma import (
     WriteWorkRequest,
 )
 
-from .protocol import Trial
-from .workload import Workload, pattern
+from .protocol import Trial, Workload, pattern
 
 _RIGHTS = {
     "send": Access.NONE,

@@ -12,9 +12,18 @@ from ..output import FAILURES, describe
 from ..parameters import Address, format_size
 from ..roles import Reporter, peer_of
 from . import requests
-from .protocol import MAX_CYCLES, MAX_SEED, VERSION, BenchError, Control, Trial, deadline, number
+from .protocol import (
+    MAX_CYCLES,
+    MAX_SEED,
+    VERSION,
+    BenchError,
+    Control,
+    Trial,
+    Workload,
+    deadline,
+    number,
+)
 from .streams import StreamWorkload
-from .workload import Workload
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,7 @@ import itertools
 
 from anyio.abc import ByteStream
 
-from .protocol import Trial
-from .workload import Workload, pattern, repeat
+from .protocol import Trial, Workload, pattern, repeat
 
 _CHUNK = 2**20
 _MOST_MESSAGES = 251

@@ -14,12 +14,12 @@ import enum
 import errno
 import os
 import select
+import socket
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from . import hotplug
 from .completion_queue import CompletionQueue
 from .context import Context
 from .failures import failed
@@ -27,6 +27,9 @@ from .library import load
 from .queue_pair import QueuePair
 from .resource import Resource, _live
 from .shared_receive_queue import SharedReceiveQueue
+
+_NETLINK_KOBJECT_UEVENT = 15
+_KERNEL_GROUP = 1
 
 
 class AsyncEventType(enum.IntEnum):
@@ -181,7 +184,7 @@ class _Reader:
         os.set_blocking(self._pointer.async_fd, False)
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
         self._node: bytes = load().ffi.string(self._pointer.device.dev_name)
-        self._uevents = hotplug.subscribe()
+        self._uevents = _subscribe_to_uevents()
         self._thread = threading.Thread(
             target=self._watch, name=f"anyrdma-events-{context.name}", daemon=True
         )
@@ -237,7 +240,7 @@ class _Reader:
                 if self.stopped or self.failure:
                     return
                 self.read()
-                if uevents is not None and hotplug.announces_removal(uevents, self._node):
+                if uevents is not None and _announces_removal(uevents, self._node):
                     self.failure = errno.EIO
                     self._wake_channels()
 
@@ -260,3 +263,33 @@ def _copy(raw: Any) -> AsyncEvent | None:
         if getattr(candidate, "_pointer", None) == pointer and not candidate.closed:
             return AsyncEvent(kind, source=candidate)
     return AsyncEvent(kind)
+
+
+def _subscribe_to_uevents() -> socket.socket | None:
+    """Return a socket that receives uevents, or ``None`` where a sandbox forbids that.
+
+    They are how we hear that a device node has gone. A driver that cannot take its contexts back,
+    as rxe and siw cannot, raises no event when its device is deleted. Nor need RDMA CM: the
+    deletion may stall before its turn, until every context is closed.
+    """
+    kind = socket.SOCK_RAW | socket.SOCK_NONBLOCK
+    try:
+        uevents = socket.socket(socket.AF_NETLINK, kind, _NETLINK_KOBJECT_UEVENT)
+    except OSError:
+        return None
+    try:
+        uevents.bind((0, _KERNEL_GROUP))
+    except OSError:
+        uevents.close()
+        return None
+    return uevents
+
+
+def _announces_removal(uevents: socket.socket, node: bytes) -> bool:
+    """Read one uevent, if there is one, and say whether it removes this ``uverbs`` node."""
+    try:
+        summary = uevents.recv(8192).partition(b"\0")[0]
+    except OSError:
+        # There is none, or a burst has overflowed the socket.
+        return False
+    return summary.startswith(b"remove@") and summary.endswith(b"/infiniband_verbs/" + node)

@@ -9,13 +9,16 @@ from __future__ import annotations
 import enum
 import errno
 import os
+import socket
+from contextlib import suppress
 from dataclasses import dataclass
+from struct import Struct
 from typing import Any
 
 from ..._model.addresses import Address
 from ..._model.options import Traffic
 from ..._util.fields import seconds, unsigned
-from . import abi, sockaddr
+from . import abi
 from .context import Context
 from .failures import failed, failed_at, no_device
 from .library import load
@@ -27,6 +30,12 @@ from .resource import Resource
 # to mean for ever, and would then never notice a peer that has gone.
 RETRIES = 6
 _RNR_RETRIES = 7
+
+
+#: ``struct sockaddr_in``: family, port, address.
+SOCKADDR_IN = Struct("HH4s8x")
+#: ``struct sockaddr_in6``: family, port, address, scope.
+SOCKADDR_IN6 = Struct("HH4x16sI")
 
 
 class CmEventType(enum.IntEnum):
@@ -187,13 +196,13 @@ class CmId(Resource):
     def local_address(self) -> Address:
         """This end's address and port, once it is bound or resolved."""
         self._check_open()
-        return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.src_storage)[:])
+        return unpack_address(load().ffi.buffer(self._pointer.route.addr.src_storage)[:])
 
     @property
     def remote_address(self) -> Address:
         """The peer's address and port, once it is resolved or has asked to connect."""
         self._check_open()
-        return sockaddr.unpack(load().ffi.buffer(self._pointer.route.addr.dst_storage)[:])
+        return unpack_address(load().ffi.buffer(self._pointer.route.addr.dst_storage)[:])
 
     def set_reuse_address(self) -> None:
         """Allow binding beside connections. :meth:`listen` still refuses a port that is shared."""
@@ -206,7 +215,7 @@ class CmId(Resource):
     def bind(self, address: tuple[str, int]) -> None:
         """Take a numeric local address and a port, or any port for 0."""
         address = Address(*address)
-        self._call("rdma_bind_addr", sockaddr.pack(address), about=address)
+        self._call("rdma_bind_addr", pack_address(address), about=address)
 
     def listen(self, backlog: int = 128) -> None:
         """Start to listen. CONNECT_REQUEST follows for each peer.
@@ -222,7 +231,7 @@ class CmId(Resource):
         :param timeout: in seconds
         """
         address = Address(*address)
-        arguments = (load().ffi.NULL, sockaddr.pack(address), _milliseconds(timeout))
+        arguments = (load().ffi.NULL, pack_address(address), _milliseconds(timeout))
         self._call("rdma_resolve_addr", *arguments, about=address)
 
     def resolve_route(self, timeout: float = 5.0) -> None:
@@ -387,3 +396,30 @@ def _check_private_data(data: bytes) -> None:
 
 def _milliseconds(timeout: float) -> int:
     return round(seconds("timeout", timeout) * 1000)
+
+
+def pack_address(address: Address) -> bytes:
+    host, _, scope = address.host.partition("%")
+    family, port = address.family, socket.htons(address.port)
+    try:
+        packed = socket.inet_pton(family, host)
+    except OSError:
+        raise ValueError(f"{host!r} is not a numeric IP address; resolve it first") from None
+    if family == socket.AF_INET:
+        return SOCKADDR_IN.pack(family, port, packed)
+    index = int(scope or 0) if not scope or scope.isdigit() else socket.if_nametoindex(scope)
+    return SOCKADDR_IN6.pack(family, port, packed, index)
+
+
+def unpack_address(data: bytes) -> Address:
+    family, port, packed = SOCKADDR_IN.unpack_from(data)
+    if family != socket.AF_INET6:
+        return Address(socket.inet_ntoa(packed), socket.ntohs(port))
+    _, _, packed, index = SOCKADDR_IN6.unpack_from(data)
+    host = socket.inet_ntop(family, packed)
+    if index and host.startswith("fe80:"):
+        scope = str(index)
+        with suppress(OSError):
+            scope = socket.if_indextoname(index)
+        host += f"%{scope}"
+    return Address(host, socket.ntohs(port))

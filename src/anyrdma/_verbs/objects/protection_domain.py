@@ -84,7 +84,7 @@ class ProtectionDomain(Resource):
                 view=view,
             )
         except BaseException:
-            # Or else the traceback would keep the buffer from being resized or closed.
+            # Otherwise the traceback would keep the buffer from being resized or closed.
             view.release()
             raise
 

@@ -11,8 +11,8 @@ from anyio.lowlevel import checkpoint
 from ..._util.layout import Structure
 from ..._util.signals import Signal
 from .._arrays.spans import Place, Span
-from .._errors import ProtocolError
 from .._protocol import wire
+from .._protocol.wire import ProtocolError
 from .session import Session
 
 #: Credit goes back in steps of this, which leaves the sender enough for the longest offer.

@@ -16,12 +16,12 @@ from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 from ..._util.layout import Arrays, Spec, Structure
 from ..._util.signals import Signal
 from .._arrays.spans import Place, Span
-from .._errors import DeclinedError, ProtocolError
 from .._protocol import wire
+from .._protocol.wire import ProtocolError
 from .._rails.rails import Rail
 from .leases import Lease, LocalArrays
 from .pins import Pin, let_go
-from .session import Session
+from .session import DeclinedError, Session
 
 #: In seconds. Deregistering under a READ costs the peer a connection, so a withdrawal gives it this
 #: long to stop reading.

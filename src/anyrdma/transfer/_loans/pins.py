@@ -14,7 +14,7 @@ from anyio.lowlevel import checkpoint
 from ... import Access, MemoryRegion
 from ..._util.bounce import should_pin
 from ..._util.layout import Buffer
-from .._errors import Owner
+from ..._util.loop_thread import Owner
 from .._rails.devices import Device, close_all
 
 #: If one call has more small host arrays than this, they are left to be copied.

@@ -25,7 +25,7 @@ class Planner:
 
     def __init__(self, local: Paging | None, remote: Paging | None) -> None:
         self._pagings = local, remote
-        # Every layer of a cache has the same runs.
+        #: The runs that were last worked out, kept because every layer of a cache has the same.
         self._latest: tuple[object, _Runs] = None, {}
 
     def plan(
@@ -36,7 +36,8 @@ class Planner:
         remote_places: Sequence[Place[int]],
     ) -> list[ReadWorkRequest | Batch]:
         work: list[ReadWorkRequest | Batch] = []
-        # Each is a region, an offset, an rkey, an address and a length. Neighbours are joined.
+        # Each is a region, an offset, an rkey, an address and a length. Bytes that are adjacent at
+        # both ends are joined into one extent.
         extents: list[tuple[MemoryRegion, int, int, int, int]] = []
         for span, local, remote in zip(spans, local_places, remote_places, strict=False):
             (region, base, packed), (rkey, remote_base, remote_packed) = local, remote
@@ -106,7 +107,7 @@ def _page_aligned(start: int, length: int, page: int) -> Iterator[tuple[int, int
 def _merge(offsets: Sequence[int], remote_offsets: Sequence[int], page: int) -> _Runs:
     runs: _Runs = {}
     first, remote_first, length = offsets[0], remote_offsets[0], 0
-    # The last pair is no page, and ends the last run.
+    # The extra pair of offsets continues no run, and so flushes the last one.
     for offset, remote in zip([*offsets, -1], [*remote_offsets, -1], strict=True):
         if offset - first == length == remote - remote_first and length + page <= _LONGEST_READ:
             length += page
@@ -118,7 +119,7 @@ def _merge(offsets: Sequence[int], remote_offsets: Sequence[int], page: int) -> 
         there.append(remote_first)
         first, remote_first, length = offset, remote, page
     # A batch is made faster from NumPy's arrays, though not by enough to be worth importing it.
-    # Another thread may be part way through importing it.
+    # The function may be missing while another thread is part way through that import.
     if asarray := getattr(sys.modules.get("numpy"), "asarray", None):
         for length, (here, there) in runs.items():
             if len(here) >= _SHORTEST_BATCH:

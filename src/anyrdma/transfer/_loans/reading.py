@@ -1,4 +1,8 @@
-"""One read: its pieces, the tasks that fetch them, and the sender's word that the loan stood."""
+"""One read: its pieces, and the tasks that fetch them.
+
+READs that complete do not show that the bytes are right, since the sender may have taken its arrays
+back meanwhile. So the reader says "done", and succeeds only once the sender has confirmed that.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,6 @@ import anyio
 from ... import Connection, MemoryRegion, RdmaError
 from ..._util.layout import Arrays
 from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
-from .._errors import WithdrawnError
 from .._protocol import wire
 from .._rails.devices import lacks_memory
 from .._rails.rails import Rail
@@ -19,6 +22,7 @@ from .borrowing import Borrowed, Borrower
 from .leases import Lease, LocalArrays
 from .pins import let_go
 from .planning import Planner
+from .session import WithdrawnError
 
 _SHORT_PIECE = 256 << 10
 #: A transfer is spread over the rails in pieces of at least this size, about four for each.
@@ -60,7 +64,7 @@ async def read(
         session.rails.reset_failures()
         raise
     except Exception:
-        # What goes wrong once the loan has ended is only a symptom.
+        # If the loan has ended, that is what made the READs fail, and is the error to raise.
         check()
         raise
     finally:

@@ -1,4 +1,4 @@
-"""What the lending and the reading halves of one peer share."""
+"""What the lending and the reading halves of one peer share, and the errors that they raise."""
 
 from __future__ import annotations
 
@@ -6,13 +6,21 @@ from collections.abc import Sequence
 
 import anyio
 
-from ... import RdmaStream
-from .._errors import Owner
+from ... import RdmaError, RdmaStream
+from ..._util.loop_thread import Owner
 from .._protocol.header_stream import HeaderStream
 from .._rails.devices import Devices
 from .._rails.joining import Route
 from .._rails.rails import Rails
 from .pins import Pins
+
+
+class DeclinedError(RdmaError):
+    """The peer declined the arrays, or its read failed or was cancelled."""
+
+
+class WithdrawnError(RdmaError):
+    """The sender took its arrays back before the read had ended. The destination holds garbage."""
 
 
 class Session:

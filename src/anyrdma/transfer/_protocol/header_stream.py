@@ -8,8 +8,8 @@ import anyio
 
 from ... import RdmaStream
 from ..._util.signals import Signal
-from .._errors import ProtocolError
 from . import wire
+from .wire import ProtocolError
 
 #: A peer that reads its stream can never leave this much unsent, since offers need credit.
 _MOST_UNSENT = 2 * wire.CREDIT

@@ -14,7 +14,6 @@ from typing import Final, NamedTuple
 
 from ..._util.layout import Paging, Spec, Structure
 from .._arrays.spans import LONGEST_PIECE, MOST_SPANS, Place, Span
-from .._errors import ProtocolError
 
 VERSION: Final = 1
 MAGIC: Final = b"ARTR"
@@ -63,6 +62,10 @@ _LENGTHS = {
 # Sizes and addresses stay below these, so that no sum of them leaves 64 bits.
 _SIZE_LIMIT, _ADDRESS_LIMIT = 1 << 56, 1 << 63
 _MOST_DIMENSIONS = 64
+
+
+class ProtocolError(Exception):
+    """The peer broke the protocol. Programs see it as the cause of a ``BrokenResourceError``."""
 
 
 class Network(enum.IntEnum):
@@ -161,7 +164,7 @@ def encode_offer(offer: OfferBody) -> bytes:
             f"the names, shapes and page indices take {size} bytes, and an offer can have "
             f"{LONGEST_OFFER}; send several"
         )
-    # Homes only save a round trip, so they are left out where they do not fit.
+    # Without the places of pinned arrays the peer asks for them, so they may be left out.
     if size + len(homes) * (1 + len(specs) * _HOME.size) > LONGEST_OFFER:
         homes = {}
     for nic, places in homes.items():
@@ -179,7 +182,7 @@ def _swap(numbers: array[int]) -> array[int]:
 
 
 def _check_paging(offsets: bytes, page_bytes: int) -> None:
-    # An offset is within the limit if its first byte is zero.
+    # An offset is within the limit if its most significant byte is zero.
     if not 0 < page_bytes < _SIZE_LIMIT or offsets[::8].strip(b"\0"):
         raise ValueError("page_bytes must be positive, and it and each page's offset below 2**56")
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import anyio
 
 from ... import Options, RdmaStream, UnsupportedError
-from .._errors import ProtocolError
 from .._protocol import wire
+from .._protocol.wire import ProtocolError
 from .joining import Route
 from .nics import Nic, pair_up
 

@@ -15,9 +15,9 @@ from anyio.abc import TaskGroup
 
 from ... import Connection
 from ..._util.signals import Signal
-from .._errors import ProtocolError
 from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
+from .._protocol.wire import ProtocolError
 from .devices import Device, Devices
 from .joining import Route, join
 
