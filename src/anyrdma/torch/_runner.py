@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import anyio
 import torch.distributed as dist
-from torch.distributed import PrefixStore, Store, TCPStore
+from torch.distributed import PrefixStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from .._util.loop_thread import LoopThread
 from .._util.signals import Signal
