@@ -321,8 +321,13 @@ def check_a_flood_of_messages_holds_its_sender_back(gloo):
     assert last is None or last.wait()
 
 
+def own_threads():
+    """Newer releases of anyio keep idle workers for the whole process, for ten seconds."""
+    return sum(thread.name != "AnyIO worker thread" for thread in threading.enumerate())
+
+
 def check_subgroups(gloo):
-    rank, before = dist.get_rank(), threading.active_count()
+    rank, before = dist.get_rank(), own_threads()
     pair, alone = dist.new_group([1, 2]), dist.new_group([rank], use_local_synchronization=True)
     dist.all_reduce(own := torch.tensor(rank), group=alone)
     assert own == rank
@@ -336,7 +341,7 @@ def check_subgroups(gloo):
         with pytest.raises(RuntimeError, match="has been destroyed"):
             pair.barrier()
     dist.destroy_process_group(alone)
-    assert threading.active_count() <= before
+    assert own_threads() <= before
 
 
 def check_mistakes_leave_the_group_working(gloo):
