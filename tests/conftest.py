@@ -1,14 +1,19 @@
 """Runs one suite on every target and event loop. See docs/lab.md."""
 
+import gc
 import signal
+import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import pytest
 from strict_double import PROFILES, Adapter, adapter_for, installed, running
 from targets import IN_LAB, Target, device_target, lab_targets, soft_target, strict_target
 
+import anyrdma
+
+FORM = "compiled" if anyrdma.COMPILED else "uncompiled"
 TARGETS = pytest.StashKey[list[Target]]()
 UVLOOP = ("asyncio", {"use_uvloop": True})
 #: The suites that also run under each profile of the strict double.
@@ -25,20 +30,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="run on the RDMA device that has this local address instead (repeatable)",
     )
     parser.addoption(
-        "--full-profiles",
-        action="store_true",
-        help="run every case under every profile of the strict double, instead of dealing them out",
+        "--form",
+        choices=["compiled", "uncompiled"],
+        help="refuse to run unless anyrdma is in this form",
     )
     parser.addoption(
-        "--both-loops",
+        "--everything",
         action="store_true",
-        help="in the lab, run every case on both event loops, instead of one for each device",
+        help="run every case under every profile and on every event loop, instead of a slice",
     )
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "sweep: runs under profiles only with --full-profiles")
+    config.addinivalue_line("markers", "sweep: runs under profiles only with --everything")
     config.addinivalue_line("markers", "lengthy: takes so long in the lab that CI leaves it out")
+    if config.getoption("--form") not in (None, FORM):
+        raise pytest.UsageError(f"the anyrdma at {anyrdma.__file__} is {FORM}")
     # A shell's background job ignores SIGINT, and would pass that on to the programs under test.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -51,7 +58,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> str:
-    return "targets: " + ", ".join(f"{t.name} at {t.host}" for t in config.stash[TARGETS])
+    targets = ", ".join(f"{target.name} at {target.host}" for target in config.stash[TARGETS])
+    return f"anyrdma: {FORM}; targets: {targets}"
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -65,33 +73,49 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("target", targets, ids=[t.id for t in targets], indirect=True)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """Hide the suite's own million objects from the collector, which many tests run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    kept = set(filter(_belongs_here, items))
-    if not config.getoption("--full-profiles"):
-        kept -= _left_to_other_profiles([item for item in items if item in kept])
-    if IN_LAB and not config.getoption("--both-loops"):
-        kept -= _left_to_the_other_device([item for item in items if item in kept])
+    possible = list(filter(_belongs_here, items))
+    kept = set(possible)
+    if not config.getoption("--everything"):
+        kept -= _outside_the_slice(possible)
+        if IN_LAB:
+            kept -= _left_to_the_other_device(possible)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
 
-def _left_to_other_profiles(items: list[pytest.Item]) -> set[pytest.Item]:
-    """Deal each test's cases, event loops included, out to the profiles.
-
-    Every profile runs every test but the sweeps, and every case runs under some profile.
-    """
+def _outside_the_slice(items: list[pytest.Item]) -> set[pytest.Item]:
+    """Keep one case of each test on uvloop, and one under each of two profiles."""
     cases = defaultdict(list)
     for item in items:
-        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        target = parameters.get("target")
         if isinstance(target, Target) and target.profile is not None:
             cases[item.path, item.originalname, target.profile].append(item)
+        elif parameters.get("anyio_backend") == UVLOOP:
+            cases[item.path, item.originalname, "uvloop"].append(item)
     left = set()
-    for (_, name, profile), group in cases.items():
-        hands = min(len(group), len(PROFILES))
-        # The name shifts the deal, so that no profile always gets the same event loop.
-        hand = (list(PROFILES).index(profile) + len(name)) % hands
-        if not group[0].get_closest_marker("sweep"):
-            del group[hand::hands]
+    for (_, name, variant), group in cases.items():
+        # The name picks the profiles and the case, so each profile gets its share of the tests.
+        case, first = divmod(zlib.crc32(name.encode()), len(PROFILES))
+        profiles = (list(PROFILES) * 2)[first : first + 2]
+        if variant == "uvloop":
+            del group[case % len(group)]
+        elif variant in profiles and not group[0].get_closest_marker("sweep"):
+            # Half of a test's cases are on each event loop, so the second profile gets the other.
+            del group[(case + profiles.index(variant) * len(group) // 2) % len(group)]
         left.update(group)
     return left
 
@@ -161,6 +185,8 @@ def needs_mock_clock(target: Target) -> None:
         pytest.skip("a mock clock would jump while iWARP connects in a thread")
 
 
-@pytest.fixture(params=["asyncio", "trio", pytest.param(UVLOOP, id="uvloop")])
+@pytest.fixture(
+    params=["asyncio", "trio", *([] if IN_LAB else [pytest.param(UVLOOP, id="uvloop")])]
+)
 def anyio_backend(request: pytest.FixtureRequest) -> object:
     return request.param
