@@ -1,5 +1,7 @@
 """The project's checks. See CONTRIBUTING.md."""
 
+import fcntl
+import hashlib
 import os
 import shutil
 import sys
@@ -10,18 +12,31 @@ from pathlib import Path
 import nox
 
 PROJECT = nox.project.load_toml("pyproject.toml")
-EXTRAS = dict(PROJECT["project"]["optional-dependencies"])
+DEPENDENCIES = PROJECT["project"]["dependencies"]
 # PyTorch is too large for any session but its own.
-del EXTRAS["torch"]
-WITH_EXTRAS = f".[{','.join(EXTRAS)}]"
+EXTRAS = [
+    requirement
+    for name, extra in PROJECT["project"]["optional-dependencies"].items()
+    for requirement in extra
+    if name != "torch"
+]
 THIS_PYTHON = sysconfig.get_python_version()
-PYTHONS = sorted({"3.11", "3.12", "3.13", "3.14", "3.15", THIS_PYTHON})
+SUPPORTED = nox.project.python_versions(PROJECT)
+PYTHONS = sorted({*SUPPORTED, "3.15", THIS_PYTHON})
+PLAIN = ["lint", "types", "docs", "package", "uncompiled", f"tests-{THIS_PYTHON}"]
+TWO_WORKERS = ["--numprocesses=2", "--dist=worksteal"]
 
-nox.options.sessions = ["lint", "types", "docs", "package", f"tests-{THIS_PYTHON}"]
+nox.options.sessions = PLAIN
+nox.options.default_venv_backend = "uv|virtualenv"
+nox.options.download_python = "never"
 nox.options.reuse_venv = "yes"
 nox.options.error_on_missing_interpreters = False
 # So that the Python which runs nox is always found, and its tests are never skipped.
 os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+# The first could hide the anyrdma that a session installs. With the second, each of the hundreds
+# of processes that tests start would compile all that it imports.
+for variable in "PYTHONPATH", "PYTHONDONTWRITEBYTECODE":
+    os.environ.pop(variable, None)
 
 
 def group(name: str) -> tuple[str, ...]:
@@ -30,6 +45,54 @@ def group(name: str) -> tuple[str, ...]:
 
 def python_of(session: nox.Session) -> str:
     return str(Path(session.bin, "python").absolute())
+
+
+def build(session: nox.Session, **env: str) -> Path:
+    """Return a folder with the sdist and the wheel made from it, built anew only after a change."""
+    package = (path for path in Path("src/anyrdma").rglob("*.*") if path.suffix != ".pyc")
+    files = [*map(Path, ["LICENSE", "README.md", "pyproject.toml", "setup.py"]), *sorted(package)]
+    sources = {path: path.read_bytes() for path in files}
+    settings = [(os.environ | env).get(name) for name in ("ANYRDMA_COMPILE", "CC", "CFLAGS")]
+    builds = (
+        session.cache_dir.absolute() / "builds" / digest(session.python or THIS_PYTHON, settings)
+    )
+    folder = builds / digest(sources)
+    builds.parent.mkdir(exist_ok=True)
+    # Sessions that run side by side wait for one build.
+    with builds.with_suffix(".lock").open("w") as lock, tempfile.TemporaryDirectory() as copy:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not any(folder.glob("*.whl")):
+            shutil.rmtree(builds, ignore_errors=True)
+            # setuptools writes beside the source, where it would meet other sessions' installs.
+            for path, content in sources.items():
+                Path(copy, path).parent.mkdir(parents=True, exist_ok=True)
+                Path(copy, path).write_bytes(content)
+            session.install(*group("build"))
+            command = ["python", "-m", "build", "--installer=uv", "--outdir", str(folder), copy]
+            session.run_install(*command, env=env, silent=True)
+    return folder
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+
+
+def install_wheel(session: nox.Session, **env: str) -> None:
+    for wheel in build(session, **env).glob("*.whl"):
+        # The version stays the same when the source changes.
+        session.install("--force-reinstall", "--no-deps", str(wheel))
+
+
+def install_compiled(session: nox.Session, *requirements: str) -> None:
+    session.install("--no-compile", *DEPENDENCIES, *requirements)
+    install_wheel(session)
+    check = "import anyrdma; assert anyrdma.COMPILED, 'this session needs a C compiler'"
+    session.run("python", "-c", check, log=False)
+
+
+def install_uncompiled(session: nox.Session, *requirements: str) -> None:
+    """setup.py compiles nothing for an editable install."""
+    session.install("--no-compile", "--editable", ".", *requirements)
 
 
 @nox.session
@@ -44,7 +107,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Type-check the package, the examples and the scripts."""
-    session.install("-e", WITH_EXTRAS, *group("types"))
+    install_uncompiled(session, *EXTRAS, *group("types"))
     session.run("mypy")
     session.run("mypy", "examples", "tests/soak", "noxfile.py")
 
@@ -52,76 +115,104 @@ def types(session: nox.Session) -> None:
 @nox.session
 def docs(session: nox.Session) -> None:
     """Build the manual into build/docs."""
-    session.install("-e", WITH_EXTRAS, *group("docs"))
+    install_uncompiled(session, *EXTRAS, *group("docs"))
     session.run("sphinx-build", "-EqW", "--keep-going", "-b", "html", "docs", "build/docs")
 
 
 @nox.session
 def package(session: nox.Session) -> None:
-    """Install the wheel, and a git URL, outside the checkout, and use them as a user would."""
+    """Install in each way that a user would, with and without a compiler, and use the result."""
     session.install(*group("package"))
+    built = build(session)
+    (wheel,), (sdist,) = built.glob("*.whl"), built.glob("*.tar.gz")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        # With no options, this builds the wheel from the sdist.
-        session.run("python", "-m", "build", "--outdir", folder, silent=True)
-        (wheel,), (sdist,) = folder.glob("*-py3-none-any.whl"), folder.glob("*.tar.gz")
         shutil.unpack_archive(sdist, folder)
         repository = folder / sdist.name.removesuffix(".tar.gz")
         git = ["git", "-C", str(repository), "-c", "user.name=nox", "-c", "user.email="]
         for step in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Check"]:
             session.run(*git, *step, external=True, silent=True)
-        for program in "examples/echo.py", *map(str, Path("tests/package").glob("*.py")):
-            shutil.copy(program, folder)
+        url = f"git+{repository.as_uri()}"
 
+        ways = [
+            (str(sdist), {"CC": "false"}, "uncompiled"),
+            (url, {"CC": "false"}, "uncompiled"),
+            (url, {"CFLAGS": "-O0"}, "compiled"),  # Without optimization, only to save time.
+            (str(wheel), {"CC": "false"}, "compiled"),
+        ]
+        for index, (source, env, form) in enumerate(ways):
+            session.run("python", "-m", "venv", "--without-pip", folder / str(index))
+            python = str(folder / str(index) / "bin/python")
+            pip = ["python", "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+            session.run(*pip, source, env=env)
+            try_out(session, python, form)
+
+        shutil.copy("tests/package/typed_program.py", folder)
         with session.chdir(folder):
-            for kind, source in ("git", f"git+{repository.as_uri()}"), ("wheel", str(wheel)):
-                session.run("python", "-m", "venv", "--without-pip", kind)
-                python = str(folder / kind / "bin/python")
-                pip = ["python", "-m", "pip", "--python", python, "install", "--quiet"]
-                session.run(*pip, source, env={"CC": "false"})
-                session.run(python, "-IW", "error", "echo.py", external=True)
-                session.run(python, "-IW", "error", "bare_install.py", external=True)
             session.run(*pip, f"{wheel}[grpc,http]", "types-grpcio")
             session.run(python, "-IW", "error", "typed_program.py", external=True)
             session.run("mypy", "--strict", "--python-executable", python, "typed_program.py")
             session.run("pyright", "--pythonpath", python, "typed_program.py")
 
 
+@nox.session(python=SUPPORTED, reuse_venv=False)
+def wheels(session: nox.Session) -> None:
+    """Build a wheel into dist/ for each supported Python that is present, and try it out."""
+    install_compiled(session)
+    try_out(session, python_of(session), "compiled")
+    shutil.copytree(build(session), "dist", dirs_exist_ok=True)
+
+
+def try_out(session: nox.Session, python: str, form: str) -> None:
+    """Use an install that has no extras. With -I, Python imports nothing from the checkout."""
+    session.run(python, "-IW", "error", "tests/package/bare_install.py", form, external=True)
+    session.run(python, "-IW", "error", "examples/echo.py", external=True)
+
+
 @nox.session(python=PYTHONS)
 def tests(session: nox.Session) -> None:
     """Run the suite on the soft provider, or with ``-- --rdma-address ADDR`` on a device."""
-    session.install("-e", WITH_EXTRAS, *group("test"))
-    session.run("pytest", *(session.posargs or ["--numprocesses=2"]))
+    install_compiled(session, *EXTRAS, *group("test"))
+    session.run("pytest", "--form=compiled", *(session.posargs or TWO_WORKERS))
+
+
+@nox.session
+def uncompiled(session: nox.Session) -> None:
+    """Test the hot path as it is installed where there is no compiler."""
+    install_uncompiled(session, *EXTRAS, *group("test"))
+    hot_path = [*TWO_WORKERS, "tests/core", "tests/stream", "tests/soft"]
+    session.run("pytest", "--form=uncompiled", *(session.posargs or hot_path))
 
 
 @nox.session(python=PYTHONS[0])
 def lowest(session: nox.Session) -> None:
     """Run the suite with the oldest version of each dependency that is declared to work."""
-    declared = PROJECT["project"]["dependencies"] + [r for extra in EXTRAS.values() for r in extra]
-    pins = [requirement.replace(">=", "==") for requirement in declared]
+    pins = [requirement.replace(">=", "==") for requirement in DEPENDENCIES + EXTRAS]
     pins.append("pyarrow==17")  # For the tests' data frames. The newest refuses NumPy 1.
     session.install("uv")  # pip takes many minutes to find test tools that fit those.
-    session.run("uv", "pip", "install", "--quiet", "-e", ".", *pins, *group("test"))
-    session.run("pytest", *session.posargs)
+    session.run_install("uv", "pip", "install", "--quiet", *pins, *group("test"))
+    install_compiled(session)
+    session.run("pytest", "--form=compiled", *(session.posargs or TWO_WORKERS))
 
 
-@nox.session
+# Sessions with PyTorch install with pip, whose settings are where people choose its CPU build.
+@nox.session(venv_backend="virtualenv")
 def torch(session: nox.Session) -> None:
     """Type-check and test what needs PyTorch, which is too large for the other sessions."""
-    session.install("-e", ".[torch,trio]", *group("torch"))
+    install_compiled(session, *group("torch"))
     # Files that are named are checked in spite of mypy's `exclude`.
     session.run("mypy", *Path("src/anyrdma/torch").glob("*.py"), "examples/torch_ddp.py")
-    session.run("pytest", "tests/pytorch", *session.posargs)
+    session.run("pytest", "--form=compiled", "tests/pytorch", *session.posargs)
 
 
-@nox.session
+@nox.session(venv_backend="virtualenv")
 def torch_lab(session: nox.Session) -> None:
     """Run an all-reduce and a DDP step on rxe. PyTorch is too slow in the lab for CI."""
-    session.install("-e", ".[torch,trio]", *group("torch"))
+    install_compiled(session, *group("torch"))
     prepare_for_lab(session, "tests/pytorch/test_lab.py")
     session.run(
         *("lab/rdma-lab", "--timeout", "900", "--", python_of(session)),
-        *("-m", "pytest", "tests/pytorch/test_lab.py", *session.posargs),
+        *("-m", "pytest", "--form=compiled", "tests/pytorch/test_lab.py", *session.posargs),
         external=True,
     )
 
@@ -129,41 +220,69 @@ def torch_lab(session: nox.Session) -> None:
 @nox.session
 def lab(session: nox.Session) -> None:
     """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
-    session.install("-e", WITH_EXTRAS, *group("test"))
+    install_compiled(session, *EXTRAS, *group("test"))
     prepare_for_lab(session)
     # Each test has its own limit. This one is for a dead guest: a busy host can double the run.
     session.run(
-        *("lab/rdma-lab", "--timeout", "2400", "--", python_of(session)),
-        *("-m", "pytest", "--timeout=180", *session.posargs),
+        *("lab/rdma-lab", "--timeout", "5400", "--", python_of(session)),
+        *("-m", "pytest", "--form=compiled", "--timeout=180", *session.posargs),
         external=True,
     )
 
 
-def prepare_for_lab(session: nox.Session, *pytest_arguments: str) -> None:
-    """The guest's writes are thrown away, so it would otherwise compile all on every boot."""
-    session.run("python", "-m", "compileall", "-q", "src", "examples")
+def cache_bytecode(session: nox.Session) -> None:
+    """The guest's writes are thrown away, so it would otherwise make bytecode on every boot."""
+    session.run(
+        *("python", "-m", "compileall", "-qq", "-x", "/tests?/"),
+        *("src", session.virtualenv.location),
+        success_codes=[0, 1],  # Some packages hold files for newer Pythons.
+    )
     stdlib = sysconfig.get_path("stdlib")
     session.run(
         *("python", "-m", "compileall", "-qq", "-x", "/(site-packages|tests?)/", stdlib),
         success_codes=[0, 1],  # A system Python is read-only, and already compiled.
     )
+
+
+def prepare_for_lab(session: nox.Session, *pytest_arguments: str) -> None:
+    cache_bytecode(session)
     # Collecting caches the tests with their assertions rewritten, which compileall cannot do.
     session.run(
         *("pytest", "--collect-only", "-q", *pytest_arguments),
-        env={"PYTHONDONTWRITEBYTECODE": None},
         success_codes=[0, 5],  # 5 means that none was selected, as when all run only in the lab.
         silent=True,
     )
 
 
+@nox.session(python=False)
+def everything(session: nox.Session) -> None:
+    """Run every check, with all the cases of which the other sessions take a slice."""
+    whole = {
+        f"tests-{THIS_PYTHON}": ["--everything", *TWO_WORKERS],
+        "lab": ["--everything"],
+    }
+    others = [*(f"wheels-{python}" for python in SUPPORTED), "lowest", "torch", "torch_lab"]
+    for name in *PLAIN, *others, "lab":
+        session.notify(name, whole.get(name, []))
+
+
 @nox.session
 def coverage(session: nox.Session) -> None:
     """Measure branch coverage on the host and in the lab, and demand 90% of the two together."""
-    session.install("-e", WITH_EXTRAS, "coverage", *group("test"))
+    install_uncompiled(session, *EXTRAS, "coverage", *group("test"))
     folder = Path("build/coverage")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    measure = [python_of(session), "-m", "coverage", "run", "-m", "pytest", "-q"]
+    measure = [
+        python_of(session),
+        "-m",
+        "coverage",
+        "run",
+        "-m",
+        "pytest",
+        "--form=uncompiled",
+        "-q",
+    ]
     session.run(*measure)
     prepare_for_lab(session)
     # These reach most of what only a device can, in under half the time of the whole suite.
@@ -177,7 +296,7 @@ def coverage(session: nox.Session) -> None:
     session.run("coverage", "report")
 
 
-@nox.session
+@nox.session(venv_backend="virtualenv")
 def bench(session: nox.Session) -> None:
     """Measure anyrdma beside its peers and draw the chart: ``-- [host|lab] [RUNS]``."""
     halves = ["lab", "host"]
@@ -185,7 +304,8 @@ def bench(session: nox.Session) -> None:
     runs = max((int(argument) for argument in session.posargs if argument.isdecimal()), default=1)
     if not runs or not set(chosen) <= set(halves):
         session.error("the arguments can be host or lab, and a number of runs")
-    session.install("-e", WITH_EXTRAS, *group("bench"))
+    install_compiled(session, *EXTRAS, *group("bench"))
+    cache_bytecode(session)
     if "host" in (chosen or halves):
         # NIXL would bring PyTorch with CUDA, which it does not need for host memory.
         session.install("--no-deps", "nixl-cu12", "mooncake-transfer-engine-non-cuda")
@@ -209,25 +329,30 @@ def bench(session: nox.Session) -> None:
 @nox.session
 def soak(session: nox.Session) -> None:
     """Load streams, then transfers. ``-- lab`` uses rxe; other arguments go to the script."""
-    session.install("-e", ".[trio]")
+    install_compiled(session, "trio")
     command = [python_of(session), "tests/soak/soak.py"]
     arguments = session.posargs
     if arguments[:1] == ["lab"]:
         # The script stops by itself and has a watchdog, so this limit is only for a stuck guest.
         command = ["lab/rdma-lab", "--timeout", "7200", "--", *command, "--host", "192.0.2.2"]
         arguments = arguments[1:]
+        cache_bytecode(session)
     session.run(*command, *arguments, external=True)
 
 
 @nox.session
 def fuzz(session: nox.Session) -> None:
-    """Fuzz every parser for ten minutes, or as ``-- [SECONDS] [TARGET...]`` says."""
+    """Fuzz every parser for ten minutes, or as ``-- [asan] [SECONDS] [TARGET...]`` says."""
     known = sorted(path.stem for path in Path("tests/fuzz/harnesses").glob("[!_]*.py"))
-    targets = list(session.posargs)
+    targets = [argument for argument in session.posargs if argument != "asan"]
     seconds = int(targets.pop(0)) if targets and targets[0].isdecimal() else 600
     if not seconds or not set(targets) <= set(known):
         session.error(f"give a positive number of seconds, then any of: {', '.join(known)}")
-    session.install("-e", WITH_EXTRAS, *group("fuzz"))
+    if "asan" in session.posargs:
+        install_sanitized(session)
+        targets = targets or ["fpdu", "stream"]
+    else:
+        install_uncompiled(session, *EXTRAS, *group("fuzz"))
     for target in targets or known:
         corpus = session.cache_dir / "fuzz" / target
         corpus.mkdir(parents=True, exist_ok=True)
@@ -235,3 +360,17 @@ def fuzz(session: nox.Session) -> None:
             *("python", "tests/fuzz/run.py", target, corpus, f"-max_total_time={seconds}"),
             *("-timeout=30", "-print_final_stats=1", f"-artifact_prefix={corpus}-"),
         )
+
+
+def install_sanitized(session: nox.Session) -> None:
+    """Compile with AddressSanitizer's checks, and with the counters that guide libFuzzer."""
+    if not shutil.which("clang"):
+        session.error("fuzzing compiled code needs clang")
+    flags = "-O1 -g -fno-omit-frame-pointer -fsanitize=address,fuzzer-no-link"
+    session.install(*DEPENDENCIES, *EXTRAS, *group("fuzz"))
+    install_wheel(session, CC="clang", CFLAGS=flags)
+    (runtime,) = Path(session.virtualenv.location).glob("lib/*/site-packages/asan_with_fuzzer.so")
+    session.env["LD_PRELOAD"] = str(runtime.absolute())
+    session.env["PYTHONMALLOC"] = "malloc"  # Python's own arenas would hide an overrun.
+    session.env["ASAN_OPTIONS"] = "detect_leaks=0"  # Python frees little as it exits.
+    session.run("python", "tests/fuzz/sanitizer.py")

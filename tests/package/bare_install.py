@@ -1,4 +1,4 @@
-"""Run by `nox -s package` where only anyrdma and its own dependencies are installed."""
+"""Run by nox where anyrdma has no extras. The argument is "compiled" or "uncompiled"."""
 
 import importlib
 import sys
@@ -12,6 +12,14 @@ import anyrdma
 assert Path(anyrdma.__file__).is_relative_to(sys.prefix)
 for resource in "py.typed", "_verbs/objects/declarations.h":
     assert files("anyrdma").joinpath(resource).is_file()
+
+compiled = {"compiled": True, "uncompiled": False}[sys.argv[1]]
+assert anyrdma.COMPILED is compiled
+extensions = list(Path(anyrdma.__file__).parent.rglob("*.so"))
+assert bool(extensions) is compiled
+for extension in extensions:
+    # Tracebacks and type checkers read the source.
+    assert extension.with_name(extension.name.split(".")[0] + ".py").is_file(), extension
 
 
 async def main():
@@ -31,3 +39,9 @@ for extra in "dask", "grpc", "http":
     except ModuleNotFoundError as error:
         message = str(error)
     assert f"anyrdma[{extra}]" in message, message
+
+# One that is loaded only for a device could otherwise be broken unnoticed.
+for extension in extensions:
+    parts = extension.relative_to(Path(anyrdma.__file__).parents[1]).parts
+    name = ".".join([*parts[:-1], extension.name.split(".")[0]])
+    assert importlib.import_module(name).__file__ == str(extension)
