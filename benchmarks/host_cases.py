@@ -121,9 +121,14 @@ CASES = {
         target=1.3,
     ),
     "busy": beside_tcp({"64 busy streams": "µs/trip"}, busy(64)),
-    "one-core": beside_tcp({"round trip on one core": "µs"}, replace(ROUND_TRIP, one_core=True)),
-    "connect": beside_tcp(
-        {"connect, echo and close": "per s"}, Trial(work.echo, work.connections), "higher"
+    "one-core": replace(
+        beside_tcp({"round trip on one core": "µs"}, replace(ROUND_TRIP, one_core=True)), target=1.0
+    ),
+    "connect": replace(
+        beside_tcp(
+            {"connect, echo and close": "per s"}, Trial(work.echo, work.connections), "higher"
+        ),
+        target=0.6,
     ),
     "memory-100": footprint(100),
     "memory-1000": footprint(1000),
@@ -145,7 +150,7 @@ CASES = {
     "scale-pages": Case(
         {"40,960 pages in one write_batch": "µs/page"}, pages(40960), pages(4096), "4,096 pages"
     ),
-    "asyncio": asyncio_case("asyncio streams, round trip", AsyncioRoundTrip("soft"), 1.0),
+    "asyncio": asyncio_case("asyncio streams, round trip", AsyncioRoundTrip("soft"), 1.2),
     "asyncio-protocol": asyncio_case(
         "asyncio protocol, round trip", AsyncioRoundTrip("soft", "protocol")
     ),

@@ -14,9 +14,10 @@ REMOTE_ARRAY = numpy.array(work.REMOTE_PAGES)
 
 
 @asynccontextmanager
-async def open_runs(memory: work.Memory) -> AsyncIterator[work.Runs]:
+async def open_runs(memory: work.Memory, spin: float | None) -> AsyncIterator[work.Runs]:
     options = Options(send_depth=work.DEPTH)
-    async with connection_pair("verbs", host=work.HOST, options=options, spin=0) as (near, far):
+    async with connection_pair("verbs", host=work.HOST, options=options, spin=spin) as ends:
+        near, far = ends
         region = await near.register(memory.source)
         remote = (await far.register(memory.target, Access.REMOTE_WRITE)).remote
         word = work.WORD

@@ -29,8 +29,8 @@ Pair = tuple[ByteStream, ByteStream]
 
 
 @asynccontextmanager
-async def rdma_pairs(count: int) -> AsyncIterator[list[Pair]]:
-    async with anyrdma.open_fabric("verbs", spin=0) as fabric:
+async def rdma_pairs(count: int, spin: float | None) -> AsyncIterator[list[Pair]]:
+    async with anyrdma.open_fabric("verbs", spin) as fabric:
         listener = await fabric.listen(HOST, 0)
         port = listener.extra(SocketAttribute.local_port)
         yield [(await fabric.connect(HOST, port), await listener.accept()) for _ in range(count)]
@@ -100,6 +100,7 @@ WORK: dict[str, tuple[int, Callable[[list[Pair]], Awaitable[float]]]] = {
     "bulk": (1, partial(bulk, total=32 * MIB, send_size=8 * MIB, read_size=MIB, into=False)),
     "into": (1, partial(bulk, total=32 * MIB, send_size=8 * MIB, read_size=MIB, into=True)),
     "64k": (1, partial(bulk, total=16 * MIB, send_size=64 * KIB, read_size=64 * KIB, into=False)),
+    "default": (1, partial(round_trips, trips=200)),
     "trip": (1, partial(round_trips, trips=200)),
     "busy": (BUSY_STREAMS, partial(round_trips, trips=25)),
 }
@@ -108,7 +109,7 @@ WORK: dict[str, tuple[int, Callable[[list[Pair]], Awaitable[float]]]] = {
 async def measure(backend: str, case: str, rounds: int) -> None:
     count, work = WORK[case]
     costs = defaultdict(list)
-    async with rdma_pairs(count) as ours, tcp_pairs(count) as theirs:
+    async with rdma_pairs(count, STREAM_CASES[case].spin) as ours, tcp_pairs(count) as theirs:
         # Each pays for collecting its own garbage, but not for scanning the imports.
         gc.freeze()
         for _ in range(1 + rounds):

@@ -56,7 +56,7 @@ class End:
 
 
 @asynccontextmanager
-async def open_runs(memory: work.Memory) -> AsyncIterator[work.Runs]:
+async def open_runs(memory: work.Memory, spin: float | None) -> AsyncIterator[work.Runs]:
     with ExitStack() as stack:
         near = End(stack, "rxe0", work.address_of(memory.source))
         far = End(stack, "rxe1", work.address_of(memory.target))

@@ -77,7 +77,7 @@ class End:
 
 
 @asynccontextmanager
-async def open_runs(memory: work.Memory) -> AsyncIterator[work.Runs]:
+async def open_runs(memory: work.Memory, spin: float | None) -> AsyncIterator[work.Runs]:
     with closing(Context(name="rxe0")) as first, closing(Context(name="rxe1")) as second:
         local, remote = work.address_of(memory.source), work.address_of(memory.target)
         near, far = End(first, local), End(second, remote)

@@ -40,11 +40,15 @@ class Case:
     target: float
     #: The peers' case to compare with.
     beside: str
+    #: What anyrdma's fabric is opened with. None is the default.
+    spin: float | None = 0
 
 
 CASES = {
-    "single": Case("one awaited 8 B WRITE", SINGLE_OFFSETS, SINGLE_OFFSETS, WORD, 1.25, "single"),
-    "fresh": Case("1,024 WRITEs, fresh requests", CHAIN_OFFSETS, CHAIN_OFFSETS, WORD, 1.5, "fresh"),
+    "single": Case(
+        "one awaited 8 B WRITE", SINGLE_OFFSETS, SINGLE_OFFSETS, WORD, 0.8, "single", None
+    ),
+    "fresh": Case("1,024 WRITEs, fresh requests", CHAIN_OFFSETS, CHAIN_OFFSETS, WORD, 0.4, "fresh"),
     "reused": Case("1,024 WRITEs, reused batch", CHAIN_OFFSETS, CHAIN_OFFSETS, WORD, 1.0, "reused"),
     "pages": Case("4,096 pages, lists", LOCAL_PAGES, REMOTE_PAGES, PAGE, 0.25, "pages"),
     "numpy": Case("4,096 pages, NumPy", LOCAL_PAGES, REMOTE_PAGES, PAGE, 0.25, "pages"),
@@ -57,14 +61,16 @@ class StreamCase:
     unit: str
     #: The most that it may cost, as a multiple of TCP's cost, for each back end.
     targets: tuple[float, float]
+    spin: float | None = 0
 
 
 STREAM_CASES = {
-    "bulk": StreamCase("8 MiB sends, receive(1 MiB)", "instructions/MiB", (0.6, 1.2)),
-    "into": StreamCase("8 MiB sends, receive_into", "instructions/MiB", (0.6, 1.2)),
-    "64k": StreamCase("64 KiB sends, receive()", "instructions/MiB", (1.2, 1.2)),
-    "trip": StreamCase("64 B round trip", "instructions/trip", (1.2, 1.2)),
-    "busy": StreamCase("64 B round trip, 16 busy streams", "instructions/trip", (1.2, 1.2)),
+    "bulk": StreamCase("8 MiB sends, receive(1 MiB)", "instructions/MiB", (0.42, 0.93)),
+    "into": StreamCase("8 MiB sends, receive_into", "instructions/MiB", (0.42, 0.93)),
+    "64k": StreamCase("64 KiB sends, receive()", "instructions/MiB", (0.8, 0.9)),
+    "default": StreamCase("64 B round trip", "instructions/trip", (0.5, 0.8), None),
+    "trip": StreamCase("64 B round trip, spin=0", "instructions/trip", (1.05, 1.05)),
+    "busy": StreamCase("64 B round trip, 16 busy streams", "instructions/trip", (0.55, 0.8)),
 }
 
 #: Each has a title, a peer, and the most that it may cost as a multiple of the peer's cost.

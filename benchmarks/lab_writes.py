@@ -15,33 +15,32 @@ import anyio
 import lab_work as work
 
 
-async def measure(backend: str, libraries: list[str], cases: list[str], rounds: int) -> None:
+async def measure(backend: str, libraries: list[str], name: str, rounds: int) -> None:
+    case = work.CASES[name]
     memory = work.Memory()
     zeros = bytes(work.SIZE)
     async with AsyncExitStack() as stack:
         runs: dict[str, work.Runs] = {}
         for library in libraries:
             module = importlib.import_module(f"lab_{library}")
-            runs[library] = await stack.enter_async_context(module.open_runs(memory))
+            runs[library] = await stack.enter_async_context(module.open_runs(memory, case.spin))
         # Each library pays for collecting its own garbage, but not for scanning the imports.
         gc.freeze()
-        for name in cases:
-            case = work.CASES[name]
-            expected = memory.expected(case)
-            counts = defaultdict(list)
-            for _ in range(rounds):
-                for library in libraries:
-                    if (run := runs[library].get(name)) is None:
-                        continue
-                    memory.target[:] = zeros
-                    gc.collect()
-                    start = time.thread_time_ns()
-                    await run()
-                    counts[library].append((time.thread_time_ns() - start) / len(case.offsets))
-                    if memory.target[:] != expected:
-                        raise RuntimeError(f"{library} wrote the wrong bytes in: {case.title}")
-            for library, values in counts.items():
-                work.report(library, backend, name, statistics.median(values))
+        expected = memory.expected(case)
+        counts = defaultdict(list)
+        for _ in range(rounds):
+            for library in libraries:
+                if (run := runs[library].get(name)) is None:
+                    continue
+                memory.target[:] = zeros
+                gc.collect()
+                start = time.thread_time_ns()
+                await run()
+                counts[library].append((time.thread_time_ns() - start) / len(case.offsets))
+                if memory.target[:] != expected:
+                    raise RuntimeError(f"{library} wrote the wrong bytes in: {case.title}")
+        for library, values in counts.items():
+            work.report(library, backend, name, statistics.median(values))
 
 
 def main() -> None:
@@ -52,7 +51,8 @@ def main() -> None:
     args = parser.parse_args()
     work.require_lab()
     for backend in work.BACKENDS:
-        anyio.run(measure, backend, args.libraries, args.cases, args.rounds, backend=backend)
+        for name in args.cases:
+            anyio.run(measure, backend, args.libraries, name, args.rounds, backend=backend)
 
 
 if __name__ == "__main__":
