@@ -61,8 +61,8 @@ def extensions() -> list[Extension]:
             [str(path)],
             # This makes classes on the heap, whose __module__ can be set as a Python class's can.
             define_macros=[("CYTHON_USE_TYPE_SPECS", "1")],
-            # More optimization doubles the time to install, and gains little.
-            extra_compile_args=[] if "CFLAGS" in os.environ else ["-O1", "-g0"],
+            # Python's own flags, -O3 and -g, would double the time to install.
+            extra_compile_args=[] if "CFLAGS" in os.environ else ["-O2", "-g0"],
         )
         for name, path in modules.items()
         if name not in INLINED

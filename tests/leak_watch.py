@@ -49,6 +49,11 @@ async def returns_to(expected, measure, patience=None):
     )
 
 
+def lingers(timer):
+    """Say whether this is the one timer that a channel has for a moment after any traffic."""
+    return getattr(timer, "__name__", "") == "_stop_lingering"
+
+
 class Site:
     def __init__(self, target, fabric, listener):
         self.target = target
@@ -64,7 +69,7 @@ class Site:
             **process_resources(),
             "owned": len(runtime._resources),
             "links": sum(len(reactor.routes) for reactor in runtime._reactors.values()),
-            "timers": len(runtime.timers._deadlines),
+            "timers": sum(not lingers(each) for each in runtime.timers._deadlines),
         }
 
     async def check_serves(self):

@@ -19,8 +19,6 @@ ALLOWED = {
     # asyncio's own sendfile takes only a transport that has the first two, and only the third
     # keeps it quiet about a task whose loop was closed under it.
     "asyncio": {"_FlowControlMixin", "_SendfileMode", "_log_destroy_pending"},
-    "_fabric": {"_driver", "_reactor"},
-    "_stream": {"_address", "_closed", "_lkey", "_release_now"},
 }
 
 

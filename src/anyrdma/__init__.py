@@ -1,7 +1,8 @@
 """RDMA for Python with structured concurrency."""
 
-from ._core.connections.batches import Batch
 from ._core.connections.connection import Connection, RdmaAttribute
+from ._core.connections.pending import PendingWork
+from ._core.connections.plans import Batch
 from ._core.connections.requests import (
     CompareSwapWorkRequest,
     FetchAddWorkRequest,
@@ -11,7 +12,6 @@ from ._core.connections.requests import (
     WorkRequest,
     WriteWorkRequest,
 )
-from ._core.connections.work import PendingWork
 from ._core.memory.domain import Domain
 from ._core.memory.regions import GatherElement, MemoryRegion, ScatterElement
 from ._core.setup.accepting import Acceptor, IncomingConnection

@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 from ._core.connections.connection import new_connection
 from ._core.connections.queue_pair import ManagedQueuePair
 from ._core.connections.settings import check_settings
-from ._core.memory.domain import Domain
+from ._core.memory.domain import Domain, home_of
 from ._core.running.runtime import Runtime, open_runtime
 from ._core.setup.accepting import Acceptor
 from ._core.setup.addressing import (
@@ -27,7 +27,7 @@ from ._core.setup.out_of_band import PreparedConnection, prepare
 from ._model.errors import ConnectionRejectedError
 from ._model.options import Options
 from ._stream.accept_queue import AcceptQueue
-from ._stream.closing import RememberingAcceptQueue, closing_all
+from ._stream.closing import RememberingAcceptQueue, closing, closing_all
 from ._stream.handshake import connect_stream
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
@@ -292,7 +292,7 @@ async def connect(
         return
     home = Fabric(_home_of(domain, provider, spin))
     stream = await home.connect(host, port, options, domain, local_host=local_host)
-    async with closing_all([stream._driver]):
+    async with closing(stream):
         yield stream
 
 
@@ -300,9 +300,10 @@ def _home_of(domain: Domain, provider: str | None, spin: float | None) -> Runtim
     """Return the runtime of ``domain``, unless the other arguments ask for a different one."""
     if not isinstance(domain, Domain):
         raise TypeError(f"domain must come from fabric.open_domain(), not be {domain!r}")
-    own = domain._reactor.kind.name
+    runtime, reactor = home_of(domain)
+    own = reactor.kind.name
     if provider is not None and provider_setting(provider) not in ("auto", own):
         raise ValueError(f"provider is {provider!r}, but the domain is of the {own} provider")
     if spin is not None:
         raise ValueError("spin cannot go with domain; pass it to the domain's open_fabric()")
-    return domain._runtime
+    return runtime

@@ -3,13 +3,15 @@
 import os
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
 import anyio
 from anyio.lowlevel import checkpoint
 
+from anyrdma._core.running.event_loop import running_loop
 from anyrdma._core.running.pump import Pump
-from anyrdma._core.running.runtime import _running_loop
 from anyrdma._util.signals import Signal
+from anyrdma._util.timers import Timers
 
 #: The length of a spin. A checkpoint takes one unit, unless a test says otherwise.
 SPIN = 10
@@ -22,10 +24,12 @@ async def until(condition):
 
 
 class FakeChannel:
+    needs_arming = True
+
     def __init__(self):
         self.descriptor = os.eventfd(0, os.EFD_NONBLOCK)
         self.news = []
-        #: The task that made each fetch that brought something. It is None in a callback.
+        #: The task that made each fetch that brought something.
         self.fetched_by = []
 
     def fileno(self):
@@ -39,15 +43,8 @@ class FakeChannel:
         news, self.news = self.news, []
         if news:
             os.eventfd_read(self.descriptor)
-            self.fetched_by.append(_task_name())
+            self.fetched_by.append(anyio.get_current_task().name)
         return news
-
-
-def _task_name():
-    try:
-        return anyio.get_current_task().name
-    except (RuntimeError, AttributeError, AssertionError):
-        return None
 
 
 class FakeSource:
@@ -123,9 +120,14 @@ class Rig:
         self.at_checkpoint = {}
         self._tasks = tasks
         self._waiters = []
-        self._loop = _running_loop()
-        loop = replace(self._loop, checkpoint=self._checkpoint, watch=self._watch)
-        self.pump = Pump(loop, tasks, self.channel, spin, self.link_events.append, lambda: self.now)
+        self._loop = running_loop()
+        loop = replace(self._loop, checkpoint=self._checkpoint, new_event=self._new_event)
+        self.timers = Timers(loop.time)
+        tasks.start_soon(self.timers.run)
+        self.pump = Pump(
+            loop, tasks, self.timers, self.channel, spin, self.link_events.append, lambda: self.now
+        )
+        self.channel.park = self._park
 
     async def _checkpoint(self):
         await self._loop.checkpoint()
@@ -134,21 +136,23 @@ class Rig:
         if action := self.at_checkpoint.pop(self.checkpoints, None):
             action()
 
-    def _watch(self, *arguments):
-        watcher = self._loop.watch(*arguments)
-        sleep = watcher.sleep
+    def _park(self):
+        self.sleeps += anyio.get_current_task().name != "anyrdma pump"
+        return ()
 
-        def counted_sleep(signal):
+    def _new_event(self):
+        event = self._loop.new_event()
+
+        def wait():
             self.sleeps += 1
-            return sleep(signal)
+            return event.wait()
 
-        watcher.sleep = counted_sleep
-        return watcher
+        return SimpleNamespace(set=event.set, wait=wait)
 
     def source(self, outstanding=0):
         source = FakeSource(self.channel)
         source.post(outstanding)
-        self.pump.add(source)
+        self.pump.poller.add(source)
         return source
 
     async def dormant_source(self):
@@ -174,6 +178,7 @@ class Rig:
         for waiter in self._waiters:
             waiter.scope.cancel()
         self.pump.stop()
+        self.timers.stop()
 
 
 @asynccontextmanager
@@ -185,5 +190,5 @@ async def open_rig(spin):
                 yield rig
         finally:
             rig.stop()
-    rig.pump.close()
+    rig.pump.sleepers.close()
     os.close(rig.channel.descriptor)

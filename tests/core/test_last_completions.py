@@ -5,7 +5,8 @@ import pytest
 from stream_helpers import open_pair
 
 from anyrdma import Access, Options, RdmaAttribute, WorkError, WorkStatus, WriteWorkRequest
-from anyrdma._model.provider import STATUS
+
+STATUS = 1
 
 pytestmark = pytest.mark.anyio
 

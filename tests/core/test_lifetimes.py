@@ -9,6 +9,7 @@ import pytest
 from anyio.abc import SocketAttribute
 from cancel_points import cancelling_by
 from leak_watch import process_resources
+from overriding import override
 
 from anyrdma import (
     Access,
@@ -281,7 +282,7 @@ async def test_an_interrupt_between_posting_and_polling_ends_the_connection(pair
         remote = (await b.register(bytearray(8), Access.REMOTE_WRITE)).remote
         source = await a.register(bytes(8))
         # There is no public way to choose the line.
-        monkeypatch.setattr(a._qp.queue, "poll", interrupt)
+        override(monkeypatch, a._qp, "queue", poll=interrupt)
         with pytest.raises(Interrupt):
             await a.execute(WriteWorkRequest(source.gather(), remote))
         with pytest.raises(anyio.BrokenResourceError, match="Interrupt interrupted"):

@@ -1,17 +1,15 @@
-"""Under a plain ``asyncio.run`` the pump's callback has no task, and anyio cannot find the loop."""
+"""A plain ``asyncio.run`` does not tell anyio which library is running."""
 
 import asyncio
-import selectors
 from random import Random
 
 import anyio
 import pytest
 import uvloop
-from anyio.abc import SocketAttribute
 from core.pump_rig import until
 from stream_helpers import MIB, assert_joined, listening, open_pair, receive_all
 
-from anyrdma import Access, Options, RdmaAttribute, WorkError, open_fabric
+from anyrdma import Access, Options, RdmaAttribute, WorkError
 
 pytestmark = pytest.mark.host
 
@@ -106,33 +104,3 @@ def test_a_peer_that_is_no_stream_is_refused(run, target):
                 await outgoing.connect(b"no greeting")
 
     run(main)
-
-
-class CountingSelector(selectors.EpollSelector):
-    registrations = 0
-
-    def register(self, *arguments):
-        self.registrations += 1
-        return super().register(*arguments)
-
-
-@pytest.mark.parametrize("spin", [0, None], ids=["sleeping", "spinning"])
-def test_the_descriptor_is_registered_once_and_not_for_each_wait(spin):
-    selector = CountingSelector()
-
-    async def main():
-        before, held = selector.registrations, len(selector.get_map())
-        async with open_fabric("soft", spin) as fabric:
-            listener = await fabric.listen("127.0.0.1", 0)
-            port = listener.extra(SocketAttribute.local_port)
-            pairs = [
-                (await fabric.connect("127.0.0.1", port), await listener.accept())
-                for _ in range(20)
-            ]
-            a, b = pairs[0]
-            for _ in range(50):
-                assert await asyncio.gather(b.receive(), a.send(b"x")) == [b"x", None]
-        assert selector.registrations == before + 1
-        assert len(selector.get_map()) == held
-
-    run_on(asyncio.SelectorEventLoop(selector), main)

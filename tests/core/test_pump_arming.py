@@ -39,7 +39,7 @@ async def test_a_source_with_nothing_outstanding_is_left_unarmed(spin):
         source = await rig.dormant_source()
         source.post()
         source.complete()
-        rig.pump.watch(source)
+        rig.pump.poller.watch(source)
         assert (source.reaped, source.arms) == (1, 0)
 
 
@@ -49,7 +49,7 @@ async def test_work_that_outlasts_a_poll_arms_a_dormant_source_once(spin):
         source = await rig.dormant_source()
         for _ in range(3):
             source.post()
-            rig.pump.watch(source)
+            rig.pump.poller.watch(source)
         assert source.arms == 1
         source.complete()
         await until(lambda: source.reaped)
@@ -60,7 +60,7 @@ async def test_a_source_that_is_noted_as_unarmed_is_armed_for_its_waiter(spin):
     async with open_rig(spin) as rig:
         source = rig.source(2)
         source.armed = False
-        rig.pump.note_unarmed(source)
+        rig.pump.poller.note_unarmed(source)
         await rig.asleep(source)
         assert source.armed
 
@@ -70,12 +70,12 @@ async def test_a_source_that_is_removed_is_neither_polled_nor_kept():
         fired, dormant, leaving = rig.source(1), await rig.dormant_source(), rig.source(1)
         fired.complete()
         leaving.complete()
-        leaving.before_poll = lambda: rig.pump.remove(leaving)
-        rig.pump.remove(fired)
-        rig.pump.remove(dormant)
+        leaving.before_poll = lambda: rig.pump.poller.remove(leaving)
+        rig.pump.poller.remove(fired)
+        rig.pump.poller.remove(dormant)
         await until(lambda: leaving.reaped)
         for source in fired, dormant, leaving:
-            rig.pump.watch(source)
+            rig.pump.poller.watch(source)
         assert (fired.polls, dormant.polls, leaving.polls) == (0, 0, 1)
 
 
@@ -99,7 +99,7 @@ async def test_a_cancelled_wait_leaves_every_source_attended(spin, lands, turns)
         waiter = rig.start(own)
         await until(lambda: rig.checkpoints or rig.sleeps)
         watched.post()
-        rig.pump.watch(watched)
+        rig.pump.poller.watch(watched)
         fired.complete()
         for _ in range(turns):
             await checkpoint()
@@ -121,11 +121,13 @@ async def test_a_call_in_a_cancelled_scope_raises_and_leaves_the_channel_served(
     async with open_rig(spin) as rig:
         source = await rig.dormant_source()
         source.post()
-        rig.pump.watch(source)
+        rig.pump.poller.watch(source)
         with CancelScope() as scope:
             scope.cancel()
             await (
-                rig.pump.wait(source.signal, source) if call == "wait" else rig.pump.checkpoint()
+                rig.pump.wait(source.signal, source)
+                if call == "wait"
+                else rig.pump.checkpoint(source)
             )
         assert scope.cancelled_caught
         source.complete()

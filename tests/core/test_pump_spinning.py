@@ -1,7 +1,9 @@
 """When the pump spins, and for how long."""
 
 import pytest
-from core.pump_rig import SPIN, open_rig
+from core.pump_rig import SPIN, open_rig, until
+
+from anyrdma._util.signals import Signal
 
 pytestmark = pytest.mark.anyio
 
@@ -102,18 +104,63 @@ async def test_a_checkpoint_polls_only_where_spinning_is_allowed(spin):
     async with open_rig(spin) as rig:
         source = rig.source(1)
         rig.at_checkpoint[1] = source.complete
-        await rig.pump.checkpoint()
+        await rig.pump.checkpoint(source)
         assert source.reaped == (1 if spin else 0)
 
 
 async def test_one_task_spins_and_finds_the_completions_of_the_others():
     async with open_rig(SPIN) as rig:
         other = await rig.dormant_source()
-        spinner = rig.start(rig.source(1))
+        spinner = rig.start(rig.source(1), "spinner")
         other.post()
         waiters = []
         rig.at_checkpoint[1] = lambda: waiters.append(rig.start(other))
         rig.at_checkpoint[5] = other.complete
-        await other.signal.wait()
+        await until(lambda: other.reaped)
         await waiters[0].join()
-        assert (other.arms, rig.sleeps, spinner.ended) == (0, 1, False)
+        assert (rig.channel.fetched_by[-1], rig.sleeps, spinner.ended) == ("spinner", 1, False)
+
+
+async def lingering_source(rig):
+    """Return a stream's like, just after a spin has found its message."""
+    source = rig.source(4)
+    rig.at_checkpoint[rig.checkpoints + 1] = source.complete
+    await rig.pump.wait(source.signal, source)
+    return source
+
+
+async def test_a_source_is_not_armed_between_one_call_and_the_next():
+    async with open_rig(SPIN) as rig:
+        source = await lingering_source(rig)
+        source.complete()
+        await rig.pump.wait(source.signal, source)
+        assert (source.reaped, source.arms) == (2, 0)
+
+
+async def test_a_lingering_source_is_reaped_and_armed_if_no_call_follows():
+    async with open_rig(SPIN) as rig:
+        source = await lingering_source(rig)
+        source.complete()
+        await until(lambda: source.armed)
+        assert source.reaped == 2
+
+
+async def test_a_source_that_a_task_sleeps_for_does_not_linger():
+    async with open_rig(SPIN) as rig:
+        source, other = rig.source(4), rig.source(1)
+        await rig.asleep(other)
+        await rig.asleep(source)
+        rig.at_checkpoint[rig.checkpoints + 1] = source.complete
+        # Its completion is for something else, so the task sleeps on.
+        source.signal, signal = Signal(), source.signal
+        await rig.pump.checkpoint(source)
+        assert (source.reaped, source.armed, signal.count) == (1, True, 0)
+
+
+async def test_a_source_that_has_gone_quiet_is_armed_while_another_is_polled():
+    async with open_rig(SPIN) as rig:
+        quiet = await lingering_source(rig)
+        armed_in_time = []
+        rig.at_checkpoint[rig.checkpoints + 4] = lambda: armed_in_time.append(quiet.armed)
+        await rig.asleep(rig.source(1))
+        assert armed_in_time == [True]

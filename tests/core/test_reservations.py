@@ -115,12 +115,12 @@ async def test_the_stream_cannot_take_the_room_of_work(ends, strict):
         with strict.cable.held(deliver=True):
             # Bytes arrive until the stream's part of the queue is full, and then they are queued.
             sent = 0
-            while not e.a._sender._protocol.unsent:
+            while not e.a._protocol.unsent:
                 await e.a.send(DATA[sent : sent + 1])
                 sent += 1
-                if not e.a._sender._protocol.unsent:
+                if not e.a._protocol.unsent:
                     assert await e.b.receive() == DATA[sent - 1 : sent]
-            assert not e.a._sender._sends.free
+            assert not e.a._driver.sender._sends.free
             pending = [await e.connection.post(e.write(at)) for at in range(DEPTH)]
             assert e.far.buffer[:DEPTH] == DATA[:DEPTH]
         assert await e.b.receive() == DATA[sent - 1 : sent]

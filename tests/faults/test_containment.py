@@ -9,6 +9,7 @@ import anyio
 import pytest
 import trio
 from leak_watch import PATIENCE, device_resources, open_site, process_resources
+from overriding import Overridden, override
 from stream_helpers import MIB, assert_joined, listening, transfer
 
 from anyrdma import Options, open_fabric
@@ -24,19 +25,21 @@ def sabotage_keepalive(stream, patch):
 
 
 def sabotage_dispatch(stream, patch):
-    patch.setattr(stream._receiver, "take_message", explode)
+    override(patch, stream._driver, "receiver", take_message=explode)
 
 
 def sabotage_poll(stream, patch):
-    patch.setattr(stream._qp.queue, "poll_receives", explode)
+    override(patch, stream._qp, "queue", poll_receives=explode)
 
 
 def sabotage_arm(stream, patch):
-    patch.setattr(stream._qp.queue, "arm_receives", explode)
+    if not stream._qp.device.channel.needs_arming:
+        pytest.skip("needs a provider that arms its queues")
+    override(patch, stream._qp, "queue", arm_receives=explode)
 
 
 def sabotage_review(stream, patch):
-    patch.setattr(stream._receiver, "review", explode)
+    override(patch, stream._driver, "receiver", review=explode)
     patch.setattr(driver, "_REVIEW_INTERVAL", 0.01)
     stream._driver._on_growth()
 
@@ -44,7 +47,7 @@ def sabotage_review(stream, patch):
 def sabotage_socket(stream, patch):
     if not hasattr(stream._qp.queue, "receive"):
         pytest.skip("needs a provider that reads a socket")
-    patch.setattr(stream._qp.queue, "receive", explode)
+    override(patch, stream._qp.link, "_queue_pair", receive=explode)
 
 
 @pytest.mark.anyio
@@ -95,14 +98,14 @@ def test_ctrl_c_in_one_readers_dispatch_spares_the_other_stream(target, spin):
             site.streams() as (a, a_peer),
             site.streams() as (b, b_peer),
         ):
-            take = b._receiver.take_message
+            receiver = b._driver.receiver
 
             def take_with_ctrl_c(size):
-                del b._receiver.take_message
+                b._driver.receiver = receiver
                 signal.raise_signal(signal.SIGINT)
-                return take(size)
+                return receiver.take_message(size)
 
-            b._receiver.take_message = take_with_ctrl_c
+            b._driver.receiver = Overridden(receiver, take_message=take_with_ctrl_c)
             b_peer.send_nowait(b"for b")
             with trio.fail_after(PATIENCE), pytest.raises(KeyboardInterrupt):
                 await a.receive()

@@ -8,9 +8,10 @@ from operator import methodcaller
 
 import anyio
 import pytest
+from overriding import override
 
 from anyrdma import Options
-from anyrdma._core.running import pump
+from anyrdma._core.running.sleeping import Sleepers
 from anyrdma.testing import connection_pair, stream_pair
 
 pytestmark = pytest.mark.lengthy
@@ -96,7 +97,7 @@ async def test_an_interrupted_block_aborts_its_stream(target):
 async def test_an_interrupted_block_does_not_wait_for_posted_work(target, monkeypatch):
     async with connection_pair(target.provider, host=target.host) as (near, far):
         with monkeypatch.context() as patch:
-            patch.setattr(near._sends, "aclose", lambda: pytest.fail("it closed gracefully"))
+            override(patch, near, "_finisher", aclose=lambda: pytest.fail("it closed gracefully"))
             with pytest.raises(KeyboardInterrupt):
                 async with near:
                     raise KeyboardInterrupt
@@ -111,7 +112,7 @@ async def test_a_stream_is_broken_once_a_message_was_interrupted(target, monkeyp
 
     async with stream_pair(target.provider, host=target.host) as (near, far):
         with monkeypatch.context() as patch:
-            patch.setattr(type(near._sender._sends), "send_inline", interrupt)
+            override(patch, near._qp, "queue", send_inline=interrupt)
             with pytest.raises(KeyboardInterrupt):
                 await call(near)
         with pytest.raises(anyio.BrokenResourceError, match="KeyboardInterrupt"):
@@ -123,13 +124,12 @@ async def test_a_stream_is_broken_once_a_message_was_interrupted(target, monkeyp
 @pytest.mark.anyio
 async def test_ctrl_c_does_not_wait_for_a_send_that_is_stuck(monkeypatch):
     async with connection_pair(options=Options(close_timeout=3600)) as (near, far):
-        wait = pump.Pump.wait
 
         async def interrupt_once(*args):
-            monkeypatch.setattr(pump.Pump, "wait", wait)
+            monkeypatch.undo()
             raise KeyboardInterrupt
 
-        monkeypatch.setattr(pump.Pump, "wait", interrupt_once)
+        monkeypatch.setattr(Sleepers, "lead", interrupt_once)
         with pytest.raises(KeyboardInterrupt):
             await near.send(b"no receive is posted")
         await far.wait_closed()

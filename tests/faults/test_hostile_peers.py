@@ -69,7 +69,7 @@ def acknowledge(credit, progress):
     return untagged(wire.ACKNOWLEDGE, wire.RESPONSE_QUEUE, 1, body)
 
 
-def message(kind, data=b"", *, slots=0, window=0, version=1):
+def message(kind, data=b"", *, slots=0, window=0, version=2):
     return protocol.HEADER.pack(version, kind, slots, window) + data
 
 
@@ -154,7 +154,7 @@ def cases(**named):
         markers=(Frame(0x80, 1, None, GREETING).encode(REQUEST_KEY), "MPA markers"),
         no_greeting=(mpa.request(16, False, b""), "no stream greeting"),
         stream_version=(mpa.request(16, False, b"ARDS\0" + GREETING[5:]), "version 0"),
-        no_slots=(mpa.request(16, False, Greeting(0, 99, 9).to_bytes()), "too little"),
+        no_slots=(mpa.request(16, False, Greeting(0, 99, 9).to_bytes()), "offers 0 slots"),
     ),
 )
 async def test_a_bad_opening_is_turned_away_and_the_log_says_why(opening, reason, caplog):
@@ -245,11 +245,11 @@ async def test_a_truncated_frame_is_not_taken_for_the_end_of_the_stream(length):
     ("messages", "reason"),
     cases(
         short=([b"x"], "only 1 bytes"),
-        version=([message(protocol.DATA, b"x", version=2)], "version 2"),
-        kind=([message(99)], "kind 99"),
+        version=([message(protocol.DATA, b"x", version=1)], "version 1"),
+        kind=([message(7)], "kind 7"),
         invented_slots=([message(protocol.CREDIT, slots=1)], "more credit"),
         invented_window=([message(protocol.CREDIT, window=1)], "more credit"),
-        beyond_window=([message(protocol.DATA, bytes(40 * KIB))] * 2, "its window allows"),
+        beyond_window=([message(protocol.DATA, bytes(15 * KIB))] * 5, "its window allows"),
         second_hello=([message(protocol.HELLO)], "hello once"),
         beyond_slot=([message(protocol.DATA, bytes(65_500))], "LOC_LEN_ERR"),
     ),

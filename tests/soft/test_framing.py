@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from soft.wiring import ALL, End, carry, operation, pair, settle
 
 from anyrdma import Capability, UnsupportedError, WorkStatus
-from anyrdma._model import provider as op
+from anyrdma._model import operations as op
 from anyrdma._soft.wire import EARLY_LIMIT
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -8,9 +8,9 @@ import pytest
 from soft.wiring import End, operation
 
 from anyrdma import ConnectionRejectedError, RdmaError
-from anyrdma._model import provider as op
+from anyrdma._model import operations as op
 from anyrdma._model.addresses import Address
-from anyrdma._model.provider import QueueShape
+from anyrdma._model.provider import LinkChange, QueueShape
 from anyrdma._soft import mpa
 from anyrdma._soft.framer import checksum
 from anyrdma._soft.mpa import REPLY_KEY, REQUEST_KEY, FrameReader
@@ -61,7 +61,7 @@ def test_the_ready_signal_that_the_reply_picks_is_sent_first(reply, signal):
             assert peer.recv(100).startswith(REQUEST_KEY)
             peer.sendall(REPLY_KEY + hexa(reply))
             changes = []
-            while op.LinkChange.ESTABLISHED not in changes:
+            while LinkChange.ESTABLISHED not in changes:
                 assert select.select([soft.channel], [], [], 10)[0]
                 changes += [news.change for news in soft.channel.fetch()]
             link.close()
@@ -149,7 +149,7 @@ def test_an_unsupported_mpa_request_is_refused(tail):
 def test_each_kind_of_request_is_framed_as_documented(opcode, data, expected):
     end = End()
     segments = end.memory(data).segments() if data else ()
-    end.queue.post(1, (opcode, segments, len(data), ADDRESS, RKEY, 7, 9), False)
+    end.queue.post(1, operation(opcode, segments, operand=7, swap=9, place=(ADDRESS, RKEY)), False)
     assert end.outbox == hexa(expected)
 
 

@@ -8,7 +8,7 @@ import pytest
 from soft.wiring import carry, operation, pair, settle
 
 from anyrdma import Access, RdmaAttribute, ReadWorkRequest
-from anyrdma._model import provider
+from anyrdma._model import operations
 from anyrdma._soft import wire
 from anyrdma.testing import stream_pair
 
@@ -31,7 +31,7 @@ def bytes_until_completion(source, target):
 def test_short_requests_pass_a_long_response(crc):
     reader, server = pair(step=200_000, crc=crc)
     sink = reader.memory(len(LONG))
-    reader.queue.post(1, operation(provider.READ, sink, server.memory(LONG)), True)
+    reader.queue.post(1, operation(operations.READ, sink, server.memory(LONG)), True)
     carry(reader, server)
     for wr_id in range(100, 200):
         reader.queue.post_receive(wr_id, reader.memory(4).segments())
@@ -43,8 +43,8 @@ def test_short_requests_pass_a_long_response(crc):
     assert sink.data == LONG
 
 
-@pytest.mark.parametrize("long", [provider.WRITE, provider.SEND], ids=["WRITE", "SEND"])
-@pytest.mark.parametrize("short", [provider.READ, provider.WRITE], ids=["READ", "confirmation"])
+@pytest.mark.parametrize("long", [operations.WRITE, operations.SEND], ids=["WRITE", "SEND"])
+@pytest.mark.parametrize("short", [operations.READ, operations.WRITE], ids=["READ", "confirmation"])
 def test_a_short_response_passes_a_long_request(long, short):
     a, b = pair(step=200_000)
     sink = b.memory(len(LONG))
@@ -62,9 +62,9 @@ def busy_both_ways(extended):
     """Return the control words of what an end sends while it has long work of both kinds."""
     a, b = pair(step=200_000, extended=extended)
     sinks = [b.memory(len(LONG)) for _ in range(3)]
-    b.queue.post(1, operation(provider.READ, sinks[0], a.memory(LONG)), True)
+    b.queue.post(1, operation(operations.READ, sinks[0], a.memory(LONG)), True)
     carry(b, a)
-    a.queue.post(2, operation(provider.WRITE, a.memory(LONG), sinks[1]), True)
+    a.queue.post(2, operation(operations.WRITE, a.memory(LONG), sinks[1]), True)
     b.queue.post_receive(3, sinks[2].segments())
     a.queue.send_inline(4, b"", LONG[:MIB], False)
     sent = bytearray()
@@ -106,7 +106,7 @@ def test_a_standard_peer_gets_a_request_between_responses_that_each_fill_a_batch
     reader, server = pair(step=200_000, extended=False)
     size = 16 * wire.MAX_TAGGED
     for wr_id in range(4):
-        read = operation(provider.READ, reader.memory(size), server.memory(size))
+        read = operation(operations.READ, reader.memory(size), server.memory(size))
         reader.queue.post(wr_id, read, True)
     carry(reader, server)
     reader.queue.post_receive(9, reader.memory(4).segments())

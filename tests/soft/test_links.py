@@ -12,7 +12,7 @@ import pytest
 from soft.wiring import Memory, operation
 
 from anyrdma import RdmaError
-from anyrdma._model import provider as op
+from anyrdma._model import operations as op
 from anyrdma._model.addresses import Address
 from anyrdma._model.provider import LinkChange, LinkEvent, QueueShape
 from anyrdma._soft import mpa

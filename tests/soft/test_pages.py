@@ -8,7 +8,7 @@ import pytest
 from soft.wiring import PLENTY, End, carry, operation, pair, settle
 
 from anyrdma import Access, WorkStatus
-from anyrdma._model.provider import READ, WRITE
+from anyrdma._model.operations import READ, WRITE, paged
 from anyrdma._soft import wire
 
 PAGE = 4096
@@ -16,11 +16,15 @@ FLUSHED = WorkStatus.WR_FLUSH_ERR.value
 REFUSED = WorkStatus.REM_ACCESS_ERR.value
 
 
-def pages_chain(reader, sink, offsets, source, remote_offsets, length, first_id=0):
-    page = operation(READ, sink.segments(0, length), source)
+def pages_read(sink, offsets, source, remote_offsets, length):
     here = array("Q", [sink.key.address + offset for offset in offsets])
     there = array("Q", [source.key.address + offset for offset in remote_offsets])
-    return reader.queue.encode_pages(first_id, page, memoryview(here), memoryview(there))
+    first = operation(READ, sink.segments(offsets[0], length), source, remote_offsets[0])
+    return paged(first, memoryview(here), memoryview(there))
+
+
+def pages_chain(reader, *pages, first_id=0):
+    return reader.queue.encode(first_id, [pages_read(*pages)])
 
 
 def requested(count, length, remote_offsets=None, **terms):
@@ -143,9 +147,9 @@ def test_a_response_that_is_broken_off_flushes_the_pages_that_it_lacks():
     reader, server = pair()
     sink, source = reader.memory(4 * PAGE), server.memory(4 * PAGE)
     offsets = range(0, 4 * PAGE, PAGE)
-    write = reader.queue.encode(0, [operation(WRITE, reader.memory(1), source)])
-    pages = pages_chain(reader, sink, offsets, source, offsets, PAGE, first_id=1)
-    reader.queue.post_chain(reader.queue.link([write, pages]))
+    write = operation(WRITE, reader.memory(1), source)
+    pages = pages_read(sink, offsets, source, offsets, PAGE)
+    reader.queue.post_chain(reader.queue.encode(0, [write, pages]))
     carry(reader, server)
     reader.feed(server.outbox[: 2 * PAGE + 100])
     reader.queue.end(None)

@@ -6,7 +6,7 @@ import pytest
 from soft.wiring import PLENTY, End, carry, operation, pair, settle
 
 from anyrdma import WorkStatus
-from anyrdma._model.provider import FETCH_ADD, READ, WRITE
+from anyrdma._model.operations import FETCH_ADD, READ, WRITE
 from anyrdma._soft import wire
 
 FULL = wire.MAX_TAGGED
@@ -22,12 +22,12 @@ def noise(size):
 
 
 def post_reads(reader, sink, source, lengths):
-    """Post, in one chain, READs that fill the sink from its start."""
+    """Post, all at once, READs that fill the sink from its start."""
     works, at = [], 0
     for wr_id, length in enumerate(lengths):
         works.append((wr_id, operation(READ, sink.segments(at, length), source, at), True, None))
         at += length
-    reader.queue.post_chain(works)
+    reader.queue._submit(works, len(works))
 
 
 def requested(lengths, **terms):

@@ -9,7 +9,7 @@ from soft.wiring import ALL, End, Memory, carry, operation, pair, settle
 
 from anyrdma import Access, RdmaError
 from anyrdma import WorkStatus as Status
-from anyrdma._model import provider as op
+from anyrdma._model import operations as op
 from anyrdma._soft.memory import SoftDomain
 from anyrdma._soft.wire import EARLY_LIMIT
 
@@ -28,14 +28,15 @@ def test_exactly_the_bad_request_fails(opcode, fault):
     good, local = b.memory(200_000), a.memory(b"x" * 8)
     access = ALL & ~RIGHTS[opcode] if fault == "right" else ALL
     bad = Memory(SoftDomain() if fault == "domain" else b.domain, 15, access)
-    request = list(operation(opcode, local, bad, {"before": -8, "beyond": 8}.get(fault, 0), 1))
-    if fault == "lkey":
-        request[4] = bad.key.lkey
+    place = (bad.key.address, bad.key.lkey) if fault == "lkey" else None
+    request = operation(
+        opcode, local, bad, {"before": -8, "beyond": 8}.get(fault, 0), 1, place=place
+    )
     if fault == "closed":
         bad.key.close()
     a.queue.post(1, operation(op.READ, a.memory(200_000), good), True)
     a.queue.post(2, operation(op.WRITE, local, good), False)
-    a.queue.post(3, tuple(request), False)
+    a.queue.post(3, request, False)
     a.queue.post(4, operation(op.WRITE, local, good, 8), False)
     settle(a, b)
     assert a.statuses() == [(1, 0), (3, Status.REM_ACCESS_ERR), (4, Status.WR_FLUSH_ERR)]

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from soft.wiring import operation, pair
 
-from anyrdma._model import provider as op
+from anyrdma._model import operations as op
 from anyrdma._soft import mpa
 
 pytestmark = pytest.mark.host

@@ -1,6 +1,7 @@
 """Two queue pairs joined in memory, by sockets that move as few bytes at a time as a test likes."""
 
 from anyrdma import Access
+from anyrdma._model.operations import new_operation, new_segment
 from anyrdma._model.provider import QueueShape
 from anyrdma._soft.memory import SoftDomain
 from anyrdma._soft.mpa import Terms
@@ -17,13 +18,15 @@ class Memory:
 
     def segments(self, offset=0, length=None):
         length = len(self.data) - offset if length is None else length
-        return ((self.key.address + offset, length, self.key.lkey),) if length else ()
+        return (new_segment(self.key.address + offset, length, self.key.lkey),) if length else ()
 
 
-def operation(opcode, local=(), remote=None, offset=0, operand=0, swap=0):
+def operation(opcode, local=(), remote=None, offset=0, operand=0, swap=0, *, place=None):
     segments = local.segments() if isinstance(local, Memory) else local
     address, rkey = (remote.key.address + offset, remote.key.rkey) if remote else (0, 0)
-    return opcode, segments, sum(s[1] for s in segments), address, rkey, operand, swap
+    made = new_operation(opcode, segments, *(place or (address, rkey)))
+    made.operand, made.swap = operand, swap
+    return made
 
 
 class End:

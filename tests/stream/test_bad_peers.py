@@ -53,6 +53,28 @@ async def test_a_client_that_is_not_a_stream_is_rejected_and_logged(target, capl
         await assert_next_client_is_served(fabric, target, listener, port)
 
 
+async def test_a_client_of_version_1_is_told_to_upgrade(target, caplog):
+    async with listening(target) as (fabric, _, port):
+        greeting = bytes.fromhex("41524453 01 00 000a 00008000 00010000")
+        with pytest.raises(ConnectionRejectedError) as rejection:
+            await connect_plainly(fabric, target, port, greeting)
+    assert b"upgrade anyrdma" in rejection.value.private_data
+    assert "upgrade anyrdma there" in caplog.text
+
+
+async def test_a_listener_of_version_1_makes_connect_say_to_upgrade(target):
+    async def answer():
+        incoming = await acceptor.next_incoming()
+        with contextlib.suppress(OSError):  # The client hangs up as soon as it has the reply.
+            await incoming.accept(bytes.fromhex("41524453 01 00 000a 00008000 00010000"))
+
+    async with listening(target) as (fabric, _, _), anyio.create_task_group() as tasks:
+        acceptor = await fabric.create_acceptor(target.host, 0)
+        tasks.start_soon(answer)
+        with pytest.raises(ConnectionError, match=r"version 1 .* upgrade anyrdma there"):
+            await fabric.connect(target.host, acceptor.extra(SocketAttribute.local_port))
+
+
 async def test_silent_clients_hold_up_nobody(target):
     async with listening(target, PATIENT) as (fabric, listener, port):
         private_data = await stream_private_data(fabric, target)

@@ -6,6 +6,7 @@ import mmap
 import anyio
 import numpy as np
 import pytest
+from overriding import override
 from stream_helpers import KIB, MIB, NARROW, open_pair
 
 from anyrdma import Endpoint, RdmaError, RemoteMemoryRegion
@@ -103,7 +104,7 @@ async def test_after_the_device_refuses_the_post(target, passed, size, monkeypat
     data = bytearray(size)
     async with open_pair(target) as (client, _):
         for name in "post", "send_inline":
-            monkeypatch.setattr(client._qp.queue, name, refuse)
+            override(monkeypatch, client._qp, "queue", **{name: refuse})
         with pytest.raises(anyio.BrokenResourceError) as caught:  # noqa: PT012
             await client.send(passed(data))
             await client.send(passed(data))

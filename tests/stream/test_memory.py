@@ -27,7 +27,6 @@ from stream_helpers import (
 
 from anyrdma import Options
 from anyrdma._core.memory.domain import Domain
-from anyrdma._stream import wire
 from anyrdma._util import budget
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("ample_locked_memory")]
@@ -171,15 +170,11 @@ async def test_peers_cannot_push_a_fabric_past_its_limit(target, monkeypatch, pe
 
 @host
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("cap", [32 * KIB, 33_333, 57_000, 200 * KIB, 500 * KIB, MIB, 5 * MIB])
-async def test_an_explicit_size_is_a_cap_at_every_moment(target, monkeypatch, peaks, cap, version):
-    # With this the accepting end picks version 1, though the request offers both.
-    monkeypatch.setattr(wire, "VERSION", version)
+async def test_an_explicit_size_is_a_cap_at_every_moment(target, peaks, cap):
     capped = Options(stream_buffer_size=cap)
     for options in (capped, None), (None, capped):
         async with unequal_pair(target, *options) as pair:
-            assert pair[0]._protocol.version == version
             for _ in range(2):
                 await transfer_both_ways(*pair)
                 review_now(*pair)

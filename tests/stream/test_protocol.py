@@ -17,8 +17,6 @@ from anyrdma._stream.wire import (
 )
 
 GREETING = Greeting(slots=8, slot_size=1024, window=65536)
-GREETING_2 = GREETING._replace(version=2)
-REQUEST = Greeting(slots=8, slot_size=32768, window=65536, version=2, version_2_slot_size=1024)
 
 
 def deliver(protocol, data):
@@ -29,38 +27,30 @@ def deliver(protocol, data):
 
 
 def test_the_greeting_keeps_its_bytes():
-    golden = bytes.fromhex("41524453 01 00 0008 00000400 00010000")
+    golden = bytes.fromhex("41524453 02 00 0008 00000400 00010000 00000400")
     assert GREETING.to_bytes() == golden
-    assert Greeting.from_bytes(golden + bytes(40), is_reply=True) == GREETING
-
-
-def test_the_greetings_of_version_2_keep_their_bytes():
-    request = bytes.fromhex("41524453 02 00 0008 00008000 00010000 00000400")
-    reply = bytes.fromhex("41524453 02 00 0008 00000400 00010000")
-    assert REQUEST.to_bytes() == request
-    assert GREETING_2.to_bytes() == reply
-    for padding in b"", bytes(36):
-        assert Greeting.from_bytes(request + padding, is_reply=False) == GREETING_2
-        assert Greeting.from_bytes(reply + padding, is_reply=True) == GREETING_2
+    for data in golden[:16], golden, golden + bytes(36):
+        assert Greeting.from_bytes(data, is_reply=True) == GREETING
+        assert Greeting.from_bytes(data, is_reply=False) == GREETING
 
 
 def test_each_message_keeps_its_bytes():
     protocol = StreamProtocol(GREETING, GREETING, connecting=True)
-    assert protocol.control_message() == bytes.fromhex("01 01 0000 00000000")
-    assert deliver(protocol, bytes.fromhex("01 00 0001 00000000") + b"abc") == 3
+    assert protocol.control_message() == bytes.fromhex("02 01 0000 00000000")
+    assert deliver(protocol, bytes.fromhex("02 00 0001 00000000") + b"abc") == 3
     protocol.note_read(3)
-    assert protocol.control_message() == bytes.fromhex("01 02 0001 00000003")
-    assert protocol.header(DATA, 5) == bytes.fromhex("01 00 0000 00000000")
+    assert protocol.control_message() == bytes.fromhex("02 02 0001 00000003")
+    assert protocol.header(DATA, 5) == bytes.fromhex("02 00 0000 00000000")
     protocol.send_eof()
-    assert protocol.control_message() == bytes.fromhex("01 03 0000 00000000")
+    assert protocol.control_message() == bytes.fromhex("02 03 0000 00000000")
     protocol.close()
-    assert protocol.control_message() == bytes.fromhex("01 04 0000 00000000")
-    deliver(protocol, bytes.fromhex("01 04 0000 00000000"))
-    assert protocol.control_message() == bytes.fromhex("01 05 0001 00000000")
+    assert protocol.control_message() == bytes.fromhex("02 04 0000 00000000")
+    deliver(protocol, bytes.fromhex("02 04 0000 00000000"))
+    assert protocol.control_message() == bytes.fromhex("02 05 0001 00000000")
 
 
-def test_each_message_of_version_2_keeps_its_bytes():
-    protocol = StreamProtocol(GREETING_2, GREETING_2, connecting=True)
+def test_messages_that_change_the_size_of_slots_keep_their_bytes():
+    protocol = StreamProtocol(GREETING, GREETING, connecting=True)
     assert protocol.control_message() == bytes.fromhex("02 01 0000 00000000")
     data = bytes.fromhex("02 00 0001 00000000") + b"abc"
     assert protocol.receive(memoryview(data), len(data)) == 3
@@ -84,7 +74,7 @@ def test_each_message_of_version_2_keeps_its_bytes():
 
 
 def test_a_scale_holds_only_for_the_slots_that_come_with_it():
-    protocol = StreamProtocol(GREETING_2, GREETING_2, connecting=True)
+    protocol = StreamProtocol(GREETING, GREETING, connecting=True)
     protocol.control_message()
     capacities = []
     for credit in ["02 7a 0001", "02 a2 0000", "02 82 0001", "02 02 0001"]:
@@ -97,61 +87,55 @@ def test_a_scale_holds_only_for_the_slots_that_come_with_it():
     assert capacities == [1016] * 7 + [1 << 15, 1 << 16, 1016]
 
 
-def test_a_request_offers_each_version_its_own_slots():
-    assert REQUEST.for_version(1) == Greeting(8, 32768, 65536, 1)
-    assert REQUEST.for_version(2) == GREETING_2
-    # A peer of version 1 reads only this much, and answers with its own version.
-    assert REQUEST.to_bytes()[5:16] == REQUEST.for_version(1).to_bytes()[5:]
+def of_version(version):
+    return b"ARDS" + bytes([version]) + GREETING.to_bytes()[5:]
 
 
-@pytest.mark.parametrize("padding", [b"", bytes(40)])
-def test_a_request_without_the_extension_offers_one_size(padding):
-    assert Greeting.from_bytes(GREETING_2.to_bytes() + padding, is_reply=False) == GREETING_2
-
-
-def test_the_extension_counts_only_in_a_request_for_version_2():
-    junk = b"\xff" * 40
-    assert Greeting.from_bytes(GREETING.to_bytes() + junk, is_reply=False) == GREETING
-    assert Greeting.from_bytes(GREETING_2.to_bytes() + junk, is_reply=True) == GREETING_2
+def test_the_slot_size_at_the_end_counts_only_in_a_request():
+    data = GREETING.to_bytes()[:16] + (99).to_bytes(4, "big")
+    assert Greeting.from_bytes(data, is_reply=False).slot_size == 99
+    assert Greeting.from_bytes(data, is_reply=True) == GREETING
 
 
 def test_a_newer_peer_may_ask_but_not_answer_with_its_version():
-    newer = REQUEST._replace(version=3).to_bytes() + b"more"
-    assert Greeting.from_bytes(newer, is_reply=False) == GREETING_2
-    with pytest.raises(ProtocolError, match="version 3"):
-        Greeting.from_bytes(newer, is_reply=True)
+    assert Greeting.from_bytes(of_version(3) + b"more", is_reply=False) == GREETING
+    with pytest.raises(ProtocolError, match=r"version 3 .* upgrade anyrdma here"):
+        Greeting.from_bytes(of_version(3), is_reply=True)
 
 
+@pytest.mark.parametrize("is_reply", [False, True])
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
         (b"", "not an anyrdma stream"),
-        (bytes(56), "not an anyrdma stream"),
-        (Greeting(3, 1024, 65536).to_bytes(), "too little"),
-        (Greeting(8, 8, 65536).to_bytes(), "too little"),
-        (Greeting(8, 1024, 0).to_bytes(), "too little"),
-        (REQUEST._replace(version_2_slot_size=8).to_bytes(), "too little"),
-        (GREETING._replace(version=0).to_bytes(), "version 0"),
+        (GREETING.to_bytes()[:15], "not an anyrdma stream"),
+        (b"HTTP" + GREETING.to_bytes()[4:], "not an anyrdma stream"),
+        (GREETING._replace(slots=3).to_bytes(), "3 slots"),
+        (GREETING._replace(slots=257).to_bytes(), "257 slots"),
+        (GREETING._replace(slot_size=8).to_bytes(), "of 8 bytes"),
+        (GREETING._replace(window=0).to_bytes(), "window of 0"),
+        (of_version(0), "version 0"),
+        (of_version(1), "version 1 .* upgrade anyrdma there"),
     ],
 )
-def test_a_bad_greeting_is_refused(data, reason):
+def test_a_bad_greeting_is_refused(data, reason, is_reply):
     with pytest.raises(ProtocolError, match=reason):
-        Greeting.from_bytes(data, is_reply=False)
+        Greeting.from_bytes(data, is_reply=is_reply)
 
 
 def message(version, kind, slots=0, window=0, payload=b""):
     return HEADER.pack(version, kind, slots, window) + payload
 
 
-def breaches(version):
+def breaches():
     def of(kind, **fields):
-        return message(version, kind, **fields)
+        return message(2, kind, **fields)
 
     hello, data = of(HELLO), of(DATA, payload=b"x")
-    cases = [
+    return [
         ([b"\x01"], "only 1 bytes"),
-        ([message(3 - version, HELLO)], f"version {3 - version}"),
-        ([hello, data, message(3 - version, DATA, payload=b"x")], f"version {3 - version}"),
+        ([message(1, HELLO)], "version 1"),
+        ([hello, data, message(1, DATA, payload=b"x")], "version 1"),
         ([data], "hello"),
         ([hello, hello], "hello"),
         ([of(HELLO, slots=1)], "more credit"),
@@ -170,22 +154,12 @@ def breaches(version):
         ([hello, of(CLOSE_ACK)], "unexpected"),
         ([hello, of(7)], "unexpected"),
     ]
-    if version == 1:
-        cases += [([hello, of(kind)], "unexpected") for kind in (99, SHRINK, 15 << 3 | CREDIT)]
-    return [(version, *case) for case in cases]
 
 
-@pytest.mark.parametrize(("version", "messages", "reason"), breaches(1) + breaches(2))
-def test_a_peer_that_breaks_the_rules_is_caught(version, messages, reason):
-    greeting = GREETING._replace(version=version)
-    protocol = StreamProtocol(greeting, greeting, connecting=False)
+@pytest.mark.parametrize(("messages", "reason"), breaches())
+def test_a_peer_that_breaks_the_rules_is_caught(messages, reason):
+    protocol = StreamProtocol(GREETING, GREETING, connecting=False)
     for good in messages[:-1]:
         deliver(protocol, good)
     with pytest.raises(ProtocolError, match=reason):
         deliver(protocol, messages[-1])
-
-
-def test_only_version_1_may_offer_more_slots_than_a_shrink_should_cost():
-    assert Greeting.from_bytes(Greeting(257, 99, 9).to_bytes(), is_reply=False).slots == 257
-    with pytest.raises(ProtocolError, match="257 slots"):
-        Greeting.from_bytes(Greeting(257, 99, 9, 2).to_bytes(), is_reply=False)

@@ -1,6 +1,5 @@
 """The stream protocol, with both ends wired together in memory and every move left to chance."""
 
-import copy
 import random
 from collections import deque
 
@@ -42,7 +41,7 @@ class End:
         protocol = self.protocol
         if not protocol.needs_flush:
             assert not protocol.unsent
-            assert not copy.copy(protocol).wants_control()
+            assert not protocol.wants_control()
             return
         while self.room:
             if size := protocol.deferred_sendable():
@@ -126,11 +125,10 @@ class End:
             self.copy_out()
 
     def resize(self):
-        if self.own.version > 1:
-            self.scale = self.rng.choice(SCALES)
-            if not self.scale:
-                self.shrink()
-        else:
+        self.scale = self.rng.choice(SCALES)
+        if not self.scale:
+            self.shrink()
+        elif self.rng.random() < 0.5:
             self.protocol.send_control(CREDIT)
 
     def shrink(self):
@@ -140,9 +138,8 @@ class End:
         self.protocol.send_control(SHRINK)
 
 
-def join(first, second, version, seed):
+def join(first, second, seed):
     rng = random.Random(seed)
-    first, second = first._replace(version=version), second._replace(version=version)
     a, b = End(first, second, True, rng), End(second, first, False, rng)
     a.peer, b.peer = b, a
     a.flush()
@@ -171,14 +168,12 @@ greetings = st.builds(Greeting, st.integers(4, 11), st.integers(40, 3000), st.in
 lengths = st.integers(0, 40_000)
 seeds = st.integers(0, 2**32)
 quickly = settings(derandomize=True, deadline=None, max_examples=100, database=None)
-both_versions = pytest.mark.parametrize("version", [1, 2])
 
 
-@both_versions
 @quickly
 @given(greetings, greetings, lengths, lengths, seeds)
-def test_any_interleaving_delivers_the_bytes_and_ends(version, first, second, out, back, seed):
-    a, b, rng = join(first, second, version, seed)
+def test_any_interleaving_delivers_the_bytes_and_ends(first, second, out, back, seed):
+    a, b, rng = join(first, second, seed)
     sent, answered = a.to_send, b.to_send = rng.randbytes(out), rng.randbytes(back)
     a.may_end = b.may_end = True
     run_until_silent(a, b, rng, resizes=40)
@@ -187,11 +182,10 @@ def test_any_interleaving_delivers_the_bytes_and_ends(version, first, second, ou
     assert b.protocol.finished
 
 
-@both_versions
 @quickly
 @given(greetings, greetings, lengths, lengths, seeds)
-def test_a_close_follows_all_that_was_sent(version, first, second, out, back, seed):
-    a, b, rng = join(first, second, version, seed)
+def test_a_close_follows_all_that_was_sent(first, second, out, back, seed):
+    a, b, rng = join(first, second, seed)
     sent, answered = a.to_send, b.to_send = rng.randbytes(out), rng.randbytes(back)
     a.may_end = a.may_close_early = True
     run_until_silent(a, b, rng, resizes=40)
@@ -204,7 +198,7 @@ def test_a_close_follows_all_that_was_sent(version, first, second, out, back, se
 @quickly
 @given(greetings, greetings, lengths, lengths, seeds, st.booleans(), st.booleans())
 def test_after_shrink_every_large_slot_is_used(first, second, out, back, seed, reading, both):
-    a, b, rng = join(first, second, 2, seed)
+    a, b, rng = join(first, second, seed)
     a.to_send, b.to_send = bytes(out), bytes(back)
     a.scale, b.scale = 13, 15
     run_until_silent(a, b, rng, reading=reading)
@@ -217,11 +211,10 @@ def test_after_shrink_every_large_slot_is_used(first, second, out, back, seed, r
         assert list(end.posted) == [0] * end.own.slots
 
 
-@both_versions
 @quickly
 @given(greetings, greetings, lengths, lengths, seeds)
-def test_a_reader_that_has_caught_up_leaves_room_to_send(version, first, second, out, back, seed):
-    a, b, rng = join(first, second, version, seed)
+def test_a_reader_that_has_caught_up_leaves_room_to_send(first, second, out, back, seed):
+    a, b, rng = join(first, second, seed)
     a.to_send, b.to_send = bytes(out), bytes(back)
     run_until_silent(a, b, rng, resizes=40)
     for end in a, b:

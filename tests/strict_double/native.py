@@ -48,6 +48,10 @@ class Exports:
         for name in dir(library):
             if name.startswith(("ibv_", "_ibv_", "rdma_")):
                 setattr(self, name, guarded(getattr(library, name), adapter))
+        if hasattr(self, "ibv_get_cq_event"):
+            # This one is called by its address.
+            signature = "int(struct ibv_comp_channel *, struct ibv_cq **, void **)"
+            self.ibv_get_cq_event = ffi.callback(signature, self.ibv_get_cq_event, error=-1)
 
 
 def guarded(function, adapter):

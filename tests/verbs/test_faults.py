@@ -1,7 +1,6 @@
 """A device's faults reach the waiting tasks as errors that name them."""
 
 import errno
-import os
 import select
 import subprocess
 import sys
@@ -14,7 +13,6 @@ import pytest
 from anyrdma import (
     Access,
     Options,
-    RdmaError,
     RemoteMemoryRegion,
     SendWorkRequest,
     WriteWorkRequest,
@@ -22,6 +20,7 @@ from anyrdma import (
 )
 from anyrdma._verbs.objects.async_events import AsyncEventChannel, AsyncEventType
 from anyrdma._verbs.objects.context import Context
+from anyrdma._verbs.objects.library import Library, load
 from anyrdma.testing import connection_pair
 
 pytestmark = pytest.mark.lab
@@ -103,17 +102,37 @@ async def test_a_completion_queue_error_is_known_before_it_is_fetched():
 async def test_eio_ends_the_link_and_stays_out_of_the_pump(call, monkeypatch):
     """Hardware that is unplugged answers EIO. The lab's devices never do."""
 
-    def unplugged():
-        raise RdmaError(errno.EIO, f"{call}: {os.strerror(errno.EIO)}")
+    ffi = load().ffi
+    unplugged, keep = set(), []
 
+    def failing(real, result):
+        """Return a C function that is ``real`` until its first argument is unplugged."""
+
+        def call(first, *others):
+            if first not in unplugged:
+                return real(first, *others)
+            ffi.errno = errno.EIO
+            return result
+
+        keep.append(ffi.callback(ffi.typeof(real), call))
+        return keep[-1]
+
+    def address_of(library, pointer):
+        # The data path takes the address of each function once, through this.
+        kind = ffi.typeof(pointer)
+        name, result = {
+            "get_events": ("struct ibv_cq * *", -1),
+            "arm": ("(struct ibv_cq *, int)", errno.EIO),
+            "poll": ("struct ibv_wc *", -1),
+        }[call]
+        if kind.kind == "function" and name in kind.cname:
+            pointer = failing(pointer, result)
+        return int(ffi.cast("uintptr_t", pointer))
+
+    monkeypatch.setattr(Library, "address_of", address_of)
     async with connection_pair("verbs", host=RXE, options=OPTIONS, spin=0) as (a, b):
         device, queue = b._qp.device, b._qp.queue
-        owner, name = {
-            "get_events": (device._channel, "get_events"),
-            "arm": (queue._receives, "arm"),
-            "poll": (queue._receives, "_poll_tuples"),
-        }[call]
-        monkeypatch.setattr(owner, name, unplugged)
+        unplugged.add((device._channel if call == "get_events" else queue._receives)._pointer)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(b.wait_closed)
             if call == "arm":

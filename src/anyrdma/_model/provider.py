@@ -7,8 +7,6 @@ those that say so, which the core runs in worker threads.
 Every ``close`` may be called twice and never raises. Failures of the system are ``RdmaError``
 (with ``errno`` where there is one), and name the call, the cause and the remedy. The core checks
 arguments against :class:`Limits` and counts queue slots before it calls.
-
-Work crosses this interface as plain tuples and integers, since it is built per message.
 """
 
 from __future__ import annotations
@@ -16,44 +14,15 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Final, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .addresses import Address
 from .flags import Access, Capability
+from .operations import Completion, Operation, Segment
 from .options import DEFAULT_TRAFFIC, Traffic
 
 if TYPE_CHECKING:
     from .addresses import Endpoint
-
-# The values are those of enum ibv_wr_opcode.
-WRITE: Final = 0
-WRITE_WITH_IMMEDIATE: Final = 1
-SEND: Final = 2
-SEND_WITH_IMMEDIATE: Final = 3
-READ: Final = 4
-COMPARE_SWAP: Final = 5
-FETCH_ADD: Final = 6
-#: Marks a receive in the core. It never reaches a provider.
-RECEIVE: Final = 7
-
-#: Local memory: address, length (never zero), lkey.
-Segment: TypeAlias = tuple[int, int, int]
-
-#: opcode, segments (perhaps none), their total length, remote address, rkey, operand, swap.
-#: The operand is the immediate (in host order), the addend or the expected value.
-Operation: TypeAlias = tuple[int, tuple[Segment, ...], int, int, int, int, int]
-#: Where an operation has its first three fields. A named tuple would cost every request more.
-OPCODE: Final = 0
-SEGMENTS: Final = 1
-LENGTH: Final = 2
-
-#: wr_id, status (a ``WorkStatus`` value), byte length, immediate (in host order), is_write.
-#: The last three mean something only for a receive that succeeded. A completion that failed has the
-#: vendor's error code, or zero, in place of the length.
-Completion: TypeAlias = tuple[int, int, int, int | None, bool]
-#: Where a completion has its first two fields.
-WR_ID: Final = 0
-STATUS: Final = 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -128,8 +97,21 @@ class LinkEvent:
     waited: float = 0.0
 
 
+class IdleLinks(Protocol):
+    """Links whose news does not show on their channel's descriptor, but on this one."""
+
+    def fileno(self) -> int: ...
+
+    def recall(self) -> None:
+        """Move those that have news back to the channel."""
+
+
 class Channel(Protocol):
     """A descriptor to wait on, and the news behind it."""
+
+    @property
+    def needs_arming(self) -> bool:
+        """Whether its queue pairs complete work by themselves, and not only during ``fetch``."""
 
     def fileno(self) -> int:
         """Return a descriptor that is readable for as long as ``fetch`` has something to do."""
@@ -138,6 +120,12 @@ class Channel(Protocol):
         """Do a bounded amount of pending work; return link events and queue pairs to poll.
 
         A queue pair that is returned is no longer armed. Closed objects are never returned.
+        """
+
+    def park(self) -> Sequence[IdleLinks]:
+        """Hear that a sleep is coming, and set idle links aside if they would make it dearer.
+
+        Return the new sets, which the caller waits on until it is done with the channel.
         """
 
 
@@ -199,24 +187,13 @@ class QueuePair(Protocol):
     def post(
         self, wr_id: int, operation: Operation, signalled: bool, interim: bool = False
     ) -> None:
-        """Post one operation, inline where that is possible and faster.
+        """Post one request, inline where that is possible and faster.
 
         :param interim: the caller will check a later operation, so a READ needs no guard here
         """
 
     def encode(self, first_wr_id: int, operations: Sequence[Operation]) -> Any:
-        """Prepare a chain, with consecutive ids and only its last operation signalled."""
-
-    def encode_pages(
-        self, first_wr_id: int, page: Operation, addresses: memoryview, remote_addresses: memoryview
-    ) -> Any:
-        """As ``encode``, for copies of one READ or WRITE that differ only in their two addresses.
-
-        ``page`` has one segment, and the columns hold 64-bit words.
-        """
-
-    def link(self, chains: Sequence[Any]) -> Any:
-        """Make one chain, with only its last operation signalled, out of newly encoded ones."""
+        """Prepare a chain, with an id for each request and only the last one signalled."""
 
     def post_chain(self, chain: Any, interim: bool = False) -> None:
         """Post what ``encode`` returned. It can be posted again once it has completed.
@@ -230,11 +207,6 @@ class QueuePair(Protocol):
         """SEND unregistered bytes, header first. They are not needed after the call."""
 
     def post_receive(self, wr_id: int, segments: tuple[Segment, ...]) -> None: ...
-
-    def encode_receive(self, wr_id: int, segment: Segment) -> Any:
-        """Prepare a receive that is to be posted again and again."""
-
-    def post_encoded_receive(self, receive: Any) -> None: ...
 
     def poll(self) -> Sequence[Completion]:
         """Return all the completions that there are."""

@@ -29,6 +29,9 @@ _COLLECT_LIMIT: Final = 4096
 #: Shorter payloads are cheaper to copy, many from one read, than to read into place one by one.
 _SHORTEST_PLACED: Final = 16384
 
+_TAGGED_SIZE: Final = TAGGED_HEADER.size
+_UNTAGGED_SIZE: Final = UNTAGGED_HEADER.size
+
 #: The queue and the size of the body of each message that carries no payload.
 _CONTROL: Final = {
     wire.READ_REQUEST: (wire.REQUEST_QUEUE, wire.READ_BODY.size),
@@ -77,7 +80,7 @@ class Deframer:
     @property
     def lookahead(self) -> int:
         """How much to read behind the open payload, to have the next header and no more."""
-        return self._trailer + UNTAGGED_HEADER.size
+        return self._trailer + _UNTAGGED_SIZE
 
     def window(self) -> memoryview | None:
         """Return where the next bytes belong, if they can be read straight into place.
@@ -101,6 +104,18 @@ class Deframer:
         self.missing -= count
         if self.missing:
             last = 0
+        self._place(kind, key, offset, count, data, last, immediate)
+
+    def _place(
+        self,
+        kind: int,
+        key: int,
+        offset: int,
+        count: int,
+        data: memoryview | None,
+        last: int,
+        immediate: int | None,
+    ) -> None:
         if kind == WRITE:
             self._responder.on_write(key, offset, count, data, last)
         elif kind == READ_RESPONSE:
@@ -123,29 +138,27 @@ class Deframer:
             self._collected = b""
         size = len(data)
 
-        # This runs for every FPDU, so sizes are literals and advance()'s dispatch is repeated.
-        # The headers are of 16 and 20 bytes, and no FPDU is shorter than 20.
-        while size - at >= 20:
+        # No FPDU is shorter than the longer of the two headers.
+        while size - at >= _UNTAGGED_SIZE:
             self.heard = True
             immediate = None
             length, control, word, queue, key, offset = UNTAGGED_HEADER.unpack_from(data, at)
             kind = control & KIND_MASK
             if control & TAGGED:
                 _, _, key, offset = TAGGED_HEADER.unpack_from(data, at)
-                body, queue = at + 16, wire.SEND_QUEUE
+                body, queue = at + _TAGGED_SIZE, wire.SEND_QUEUE
             else:
-                body = at + 20
+                body = at + _UNTAGGED_SIZE
                 if kind == SEND_IMMEDIATE:
                     immediate = word
             # The length leaves out its own 2 bytes, padding to a multiple of 4, and the CRC's 4.
             end = at + 2 + length
-            following = at + ((length + 9) & ~3)
             has_payload = kind in self._payloads
             if end < body:
-                long, offset = self._long_payload(length, kind, word, offset)
-                end = body + long
+                count, offset = self._long_payload(length, kind, word, offset)
+                end = body + count
                 length = end - at - 2
-                following = at + ((length + 9) & ~3)
+            following = at + ((length + 9) & ~3)
             if not has_payload:
                 self._check_control(kind, control, queue, offset, end - body)
             elif queue != wire.SEND_QUEUE:
@@ -168,17 +181,12 @@ class Deframer:
                     raise Violation(Cause.WRONG_CRC)
 
             at = following
-            piece, last = data[body:end], control & LAST
-            if kind == WRITE:
-                self._responder.on_write(key, offset, end - body, piece, last)
-            elif kind == READ_RESPONSE:
-                self._requester.on_read_response(key, offset, end - body, piece, last)
-            elif has_payload:
-                self._responder.on_send(key, offset, end - body, piece, last, immediate)
-            elif kind == READ_REQUEST:
-                self._responder.on_read_request(key, piece)
+            if has_payload:
+                self._place(
+                    kind, key, offset, end - body, data[body:end], control & LAST, immediate
+                )
             else:
-                self._on_control(kind, key, piece)
+                self._on_control(kind, key, data[body:end])
         if at < size:
             self._collected = bytes(data[at:])
 
@@ -205,7 +213,9 @@ class Deframer:
             raise Violation(Cause.MALFORMED_MESSAGE)
 
     def _on_control(self, kind: int, number: int, body: memoryview) -> None:
-        if kind == wire.IMMEDIATE:
+        if kind == READ_REQUEST:
+            self._responder.on_read_request(number, body)
+        elif kind == wire.IMMEDIATE:
             immediate, written = wire.IMMEDIATE_BODY.unpack(body)
             self._responder.on_send(number, 0, 0, None, LAST, immediate, written)
         elif kind == wire.PAGES_REQUEST:

@@ -75,11 +75,11 @@ class Framer:
         del parts[:whole]
         parts[0] = parts[0][count:]
 
-    def copy_views(self, owner: object) -> None:
-        """Replace each view of ``owner``'s memory with a copy, so that it can be released."""
+    def renew_views(self, owner: object, copy: bool) -> None:
+        """Replace each view of ``owner``'s memory with one of our own, or else with a copy."""
         for index, part in enumerate(self.parts):
             if isinstance(part, memoryview) and part.obj is owner:
-                self.parts[index] = bytes(part)
+                self.parts[index] = bytes(part) if copy else part[:]
 
     def take(self) -> bytes:
         """Remove and return everything."""

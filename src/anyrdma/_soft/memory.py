@@ -6,12 +6,11 @@ import ctypes
 import errno
 import secrets
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Final, NoReturn
 
 from .._model.errors import RdmaError, UnsupportedError
 from .._model.flags import Access
-from .._model.provider import Segment
+from .._model.operations import Segment
 from .framer import Framer
 from .pages import PageReads
 
@@ -53,7 +52,7 @@ class SoftRegistration:
             return
         del self._domain.by_lkey[self.lkey], self._domain.by_rkey[self.rkey]
         for framer in self._domain.borrowers:
-            framer.copy_views(self.view.obj)
+            framer.renew_views(self.view.obj, copy=True)
         self.view = _NOTHING
 
 
@@ -65,9 +64,13 @@ def _page_views(
         return []
     view, base = region.view, region.address
     last = base + region.length - length
-    if min(addresses) < base or max(addresses) > last:
-        addresses = list(takewhile(lambda address: base <= address <= last, addresses))
-    return [view[(start := address - base) : start + length] for address in addresses]
+    views = []
+    for address in addresses:
+        if not base <= address <= last:
+            break
+        start = address - base
+        views.append(view[start : start + length])
+    return views
 
 
 class SoftDomain:
@@ -125,12 +128,13 @@ class SoftDomain:
         self, segments: tuple[Segment, ...], offset: int, most: int, right: int
     ) -> memoryview | None:
         """Return up to ``most`` contiguous bytes at ``offset``, if their segment is valid."""
-        for address, length, lkey in segments:
+        for segment in segments:
+            length = segment.length
             if offset < length:
-                region = self.by_lkey.get(lkey)
+                region = self.by_lkey.get(segment.lkey)
                 if region is None or region.rights & right != right:
                     return None
-                start = address - region.address
+                start = segment.address - region.address
                 end = start + length
                 if start < 0 or end > region.length:
                     return None
@@ -164,6 +168,7 @@ class SoftDomain:
         targets[0] = targets[0][offset % length :]
         last = targets.pop()
         for target in targets:
-            target[:] = data[at : (at := at + len(target))]
+            target[:] = data[at : at + len(target)]
+            at += len(target)
         last[: len(data) - at] = data[at:]
         return True

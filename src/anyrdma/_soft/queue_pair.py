@@ -2,24 +2,23 @@
 
 import errno
 import socket
-from collections.abc import Callable, Sequence
-from typing import Final, Protocol, TypeAlias
+from collections.abc import Sequence
+from typing import Final, Protocol
 
-from .._model import provider
 from .._model.completions import WorkStatus
 from .._model.errors import RdmaError, UnsupportedError
 from .._model.flags import Capability
-from .._model.provider import LENGTH, OPCODE, SEGMENTS, Completion, Operation, QueueShape, Segment
+from .._model.operations import READ, SEND, WRITE, Completion, Operation, Segment, new_operation
+from .._model.provider import QueueShape
 from . import wire
-from .completions import CompletionQueue
 from .deframer import Deframer
 from .framer import Framer
 from .memory import SoftDomain
 from .mpa import Terms
 from .pages import LONGEST_PAGE, PageReads
-from .requester import Requester, Work, count_requests
+from .requester import CompletionQueue, Requester, Work
 from .responder import CREDIT_LIMIT, CREDIT_STEP, Responder
-from .wire import MESSAGE_COST, Cause, Terminated, Violation
+from .wire import Cause, Terminated, Violation
 
 #: Room for the longest FPDU and the start of the next.
 _READ_SIZE: Final = 66 * 1024
@@ -29,11 +28,10 @@ SCRATCH_SIZE: Final = 256 * 1024
 _READS_PER_TURN: Final = 32
 _BATCHES_PER_TURN: Final = 2
 
-_STANDARD: Final = frozenset({provider.WRITE, provider.SEND, provider.READ})
+_STANDARD: Final = frozenset({WRITE, SEND, READ})
 _NO_SIGPIPE: Final = int(socket.MSG_NOSIGNAL)
-
-#: Requests, or what makes them when they are posted.
-_Chain: TypeAlias = list[Work] | Callable[[], list[Work]]
+#: An inline SEND has its bytes beside this.
+_INLINE_SEND: Final = new_operation(SEND, ())
 
 
 class Socket(Protocol):
@@ -64,9 +62,7 @@ def _is_immutable(payload: bytes | memoryview) -> bool:
 
 class SoftQueuePair:
     #: A socket copies what it is given anyway, so even a long message needs no registered memory.
-    max_inline: Final = 1025 * 1024
-
-    _socket: Socket
+    max_inline = 1025 * 1024
 
     def __init__(
         self, domain: SoftDomain, shape: QueueShape, owner: Owner, scratch: memoryview
@@ -85,6 +81,7 @@ class SoftQueuePair:
         self._responder = Responder(domain, self._framer, self._completions)
         self._deframer = Deframer(self._requester, self._responder)
 
+        self._socket: Socket
         self.started = False
         self._extended = False
         self._may_read_pages = False
@@ -95,8 +92,6 @@ class SoftQueuePair:
         self._awaiting_peer = False
         #: Waiting for the socket to be writable.
         self._stalled = False
-        #: Whether the terms and the socket's state let an inline SEND go straight out.
-        self._may_send_directly = False
         #: Whether responses filled the last batch, so that requests begin the next.
         self._requests_first = False
 
@@ -110,7 +105,6 @@ class SoftQueuePair:
         self._extended = terms.extended
         self._may_read_pages = terms.long_frames
         self._awaiting_peer = not terms.may_send_first
-        self._may_send_directly = terms.extended and not terms.crc
         self._framer.crc = terms.crc
         if not terms.extended:
             self.capabilities = Capability(0)
@@ -124,57 +118,35 @@ class SoftQueuePair:
         self._check(operation)
         self._submit(((wr_id, operation, signalled, None),), 1)
 
-    def encode(self, first_wr_id: int, operations: Sequence[Operation]) -> list[Work]:
-        last = first_wr_id + len(operations) - 1
-        return [
-            (wr_id, operation, wr_id == last, None)
-            for wr_id, operation in enumerate(operations, first_wr_id)
-        ]
+    def encode(
+        self, first_wr_id: int, operations: Sequence[Operation]
+    ) -> tuple[int, Sequence[Operation]]:
+        # Making each page's request only when it is posted keeps a large batch small in memory.
+        return first_wr_id, operations
 
-    def encode_pages(
-        self, first_wr_id: int, page: Operation, addresses: memoryview, remote_addresses: memoryview
-    ) -> Callable[[], list[Work]]:
-        opcode, ((_, length, lkey),), _, _, rkey, _, _ = page
-
-        # Making the operations only when they are posted keeps a large batch small in memory.
-        def expand() -> list[Work]:
-            if opcode == provider.READ and length <= LONGEST_PAGE and self._may_read_pages:
-                works: list[Work] = []
-                wr_id, last = first_wr_id - 1, first_wr_id + len(addresses) - 1
-                for pages in PageReads(length, lkey, rkey, addresses, remote_addresses).split():
-                    wr_id += len(pages.addresses)
-                    works.append((wr_id, page, wr_id == last, pages))
-                return works
-            operations = [
-                (opcode, ((address, length, lkey),), length, remote_address, rkey, 0, 0)
-                for address, remote_address in zip(addresses, remote_addresses, strict=True)
-            ]
-            return self.encode(first_wr_id, operations)
-
-        return expand
-
-    def link(self, chains: Sequence[_Chain]) -> Callable[[], list[Work]]:
-        def expand() -> list[Work]:
-            works: list[Work] = []
-            for chain in chains:
-                if works:
-                    wr_id, operation, _, data = works[-1]
-                    works[-1] = wr_id, operation, False, data
-                works += self._checked(chain)
-            return works
-
-        return expand
-
-    def post_chain(self, chain: _Chain, interim: bool = False) -> None:
-        works = self._checked(chain)
-        self._submit(works, len(works) if works is chain else sum(map(count_requests, works)))
-
-    def _checked(self, chain: _Chain) -> list[Work]:
-        works = chain() if callable(chain) else chain
-        # Pages differ only in their addresses, and a linked chain has checked its own parts.
-        for _, operation, _, _ in works if works is chain else works[:1]:
+    def post_chain(self, chain: tuple[int, Sequence[Operation]], interim: bool = False) -> None:
+        first_wr_id, operations = chain
+        works: list[Work] = []
+        wr_id = first_wr_id - 1
+        for operation in operations:
             self._check(operation)
-        return works
+            if self._may_share_a_request(operation):
+                here, there = operation.columns
+                reads = PageReads(operation.length, operation.lkey, operation.rkey, here, there)
+                for pages in reads.split():
+                    wr_id += len(pages.addresses)
+                    works.append((wr_id, operation, False, pages))
+            else:
+                for position in range(operation.count):
+                    wr_id += 1
+                    works.append((wr_id, operation.page(position), False, None))
+        _, operation, _, data = works[-1]
+        works[-1] = wr_id, operation, True, data
+        self._submit(works, wr_id + 1 - first_wr_id)
+
+    def _may_share_a_request(self, operation: Operation) -> bool:
+        is_paged_read = operation.count > 1 and operation.opcode == READ
+        return is_paged_read and operation.length <= LONGEST_PAGE and self._may_read_pages
 
     def send_inline(
         self, wr_id: int, header: bytes, payload: bytes | memoryview, signalled: bool
@@ -182,35 +154,20 @@ class SoftQueuePair:
         length = len(header) + len(payload)
         if length > self.max_inline:
             raise RdmaError(errno.EINVAL, f"send_inline: {length} bytes exceed max_inline")
-        requester = self._requester
-        if (
-            not self._may_send_directly
-            or self._stalled
-            or requester.waiting
-            or requester.credit < length + MESSAGE_COST
-            or not self._send_room
-            or (signalled and not requester.can_confirm)
-        ):
-            operation = (provider.SEND, (), length, 0, 0, 0, 0)
-            # A view of its own, since the caller may release the one that it passed.
+        work = wr_id, _INLINE_SEND, signalled, (header, payload)
+        self._submit((work,), 1)
+        # Once this returns the caller may change the payload, or release its view of it.
+        waiting = self._requester.waiting
+        if waiting and waiting[-1] is work:
             kept = payload[:] if _is_immutable(payload) else bytes(payload)
-            self._submit(((wr_id, operation, signalled, (header, kept)),), 1)
-            return
-
-        self._send_room -= 1
-        if self._responder.owed >= CREDIT_STEP:
-            self._responder.acknowledge()
-        requester.emit_inline(wr_id, header, payload, signalled)
-        if not self._send():
-            # Once this returns the caller may change the payload, or release its view of it.
-            parts = self._framer.parts
-            parts[:] = [part[:] for part in parts] if _is_immutable(payload) else [b"".join(parts)]
-            self._set_stalled(self._send_error is None)
+            waiting[-1] = wr_id, _INLINE_SEND, signalled, (header, kept)
+        elif self._framer.size and isinstance(payload, memoryview):
+            self._framer.renew_views(payload.obj, not _is_immutable(payload))
 
     def _check(self, operation: Operation) -> None:
-        if len(operation[SEGMENTS]) > self.shape.elements or operation[LENGTH] > wire.MAX_MESSAGE:
+        if operation.elements() > self.shape.elements or operation.length > wire.MAX_MESSAGE:
             raise RdmaError(errno.EINVAL, "post: too many elements or bytes; split the request")
-        if not self._extended and self.started and operation[OPCODE] not in _STANDARD:
+        if not self._extended and self.started and operation.opcode not in _STANDARD:
             raise UnsupportedError(
                 errno.EOPNOTSUPP, "post: a standard iWARP peer has no immediates or atomics"
             )
@@ -232,12 +189,11 @@ class SoftQueuePair:
     def post_receive(self, wr_id: int, segments: tuple[Segment, ...]) -> None:
         if not self._receive_room:
             raise RdmaError(errno.ENOMEM, "post_receive: the queue is full; poll it first")
-        if len(segments) == 1:
-            _, room, _ = segments[0]
-        elif len(segments) <= self.shape.elements:
-            room = sum(length for _, length, _ in segments)
-        else:
+        if len(segments) > self.shape.elements:
             raise RdmaError(errno.EINVAL, "post_receive: too many elements; use fewer")
+        room = 0
+        for segment in segments:
+            room += segment.length
         self._receive_room -= 1
         responder = self._responder
         responder.receives.append((wr_id, segments, room))
@@ -251,12 +207,6 @@ class SoftQueuePair:
             return
         if self._completions.entries:
             self._owner.on_completion()
-
-    def encode_receive(self, wr_id: int, segment: Segment) -> tuple[int, tuple[Segment]]:
-        return wr_id, (segment,)
-
-    def post_encoded_receive(self, receive: tuple[int, tuple[Segment]]) -> None:
-        self.post_receive(*receive)
 
     def poll(self) -> Sequence[Completion]:
         completions = self._completions
@@ -276,45 +226,22 @@ class SoftQueuePair:
     def arm(self) -> None:
         """Do nothing: the channel hears of every completion."""
 
-    poll_receives = poll
-    arm_receives = arm
+    def poll_receives(self) -> Sequence[Completion]:
+        return self.poll()
+
+    def arm_receives(self) -> None:
+        """As ``arm``."""
 
     def failure(self) -> OSError | None:
         return self._failure
 
     def receive(self) -> None:
         """Read what the socket has, up to a limit, and answer it."""
-        deframer, responder, scratch = self._deframer, self._responder, self._scratch
+        deframer, responder = self._deframer, self._responder
         try:
-            budget = _READS_PER_TURN
-            while budget > 0:
-                budget -= 1
-                if not deframer.missing:
-                    room = _READ_SIZE
-                    count = self._socket.recv_into(scratch)
-                    if count:
-                        deframer.feed(scratch[:count])
-                elif (window := deframer.window()) is not None:
-                    room, lookahead = len(window), deframer.lookahead
-                    count = self._socket.recvmsg_into((window, scratch[:lookahead]))[0]
-                    if count > room:
-                        deframer.advance(room)
-                        deframer.feed(scratch[: count - room])
-                    elif count:
-                        deframer.advance(count)
-                    room += lookahead
-                    budget -= count // _READ_SIZE
-                else:
-                    room = SCRATCH_SIZE
-                    count = self._socket.recv_into(self._whole_scratch)
-                    if count:
-                        deframer.feed(self._whole_scratch[:count])
-                    budget -= count // _READ_SIZE
-                if not count:
-                    self._on_eof()
-                    return
-                if count < room:
-                    break
+            if not self._read():
+                self._on_eof()
+                return
         except BlockingIOError:
             pass
         except Violation as violation:
@@ -337,6 +264,28 @@ class SoftQueuePair:
             or responder.refusal
         ):
             self.transmit()
+
+    def _read(self) -> bool:
+        """Pass what has arrived to the deframer. Return False at the end of file."""
+        deframer, budget = self._deframer, _READS_PER_TURN
+        while budget > 0:
+            window = deframer.window() if deframer.missing else None
+            if window is None:
+                scratch = self._whole_scratch if deframer.missing else self._scratch
+                room, placed, count = len(scratch), 0, self._socket.recv_into(scratch)
+            else:
+                scratch = self._scratch[: deframer.lookahead]
+                room = len(window) + len(scratch)
+                count = self._socket.recvmsg_into((window, scratch))[0]
+                placed = min(count, len(window))
+            if placed:
+                deframer.advance(placed)
+            if count > placed:
+                deframer.feed(scratch[: count - placed])
+            if count < room:
+                return count > 0
+            budget -= 1 + (count - 1) // _READ_SIZE
+        return True
 
     def _on_eof(self) -> None:
         # The kernel reports a reset only once. If a send got it, the read sees a plain end of file.
@@ -438,7 +387,6 @@ class SoftQueuePair:
             # The traceback and the context lead to frames that hold the caller's buffers.
             error.__context__ = None
             self._send_error = error.with_traceback(None)
-            self._may_send_directly = False
             framer.take()
             return False
         return not framer.size
@@ -473,7 +421,6 @@ class SoftQueuePair:
         if self._ended:
             return
         self._ended = True
-        self._may_send_directly = False
         self._failure = error
         self._domain.borrowers.discard(self._framer)
         self._requester.flush(status)

@@ -3,11 +3,10 @@
 from collections import deque
 from typing import Final, TypeAlias
 
-from .._model import provider
+from .._model import operations
 from .._model.completions import WorkStatus
-from .._model.provider import OPCODE, Operation, Segment
+from .._model.operations import Completion, Operation, Segment, new_operation
 from . import wire
-from .completions import CompletionQueue
 from .framer import Framer
 from .memory import LOCAL_WRITE, SoftDomain
 from .mpa import Terms
@@ -33,12 +32,12 @@ from .wire import (
 Work: TypeAlias = tuple[int, Operation, bool, tuple[bytes, bytes | memoryview] | PageReads | None]
 _Sink: TypeAlias = tuple[Segment, ...] | PageReads
 
-_WRITES: Final = frozenset({provider.WRITE, provider.WRITE_WITH_IMMEDIATE})
+_WRITES: Final = frozenset({operations.WRITE, operations.WRITE_WITH_IMMEDIATE})
 #: The operations that bring data back in a response.
-_FETCHES: Final = frozenset({provider.READ, provider.COMPARE_SWAP, provider.FETCH_ADD})
+_FETCHES: Final = frozenset({operations.READ, operations.COMPARE_SWAP, operations.FETCH_ADD})
 
 #: The credit with a standard peer, which never returns any.
-_UNLIMITED: Final = 1 << 126
+_UNLIMITED: Final = 1 << 62
 
 _LAST_SEND: Final = wire.SEND | LAST
 
@@ -46,6 +45,17 @@ _LAST_SEND: Final = wire.SEND | LAST
 def count_requests(work: Work) -> int:
     _, _, _, data = work
     return len(data.addresses) if isinstance(data, PageReads) else 1
+
+
+class CompletionQueue:
+    """A queue pair's completions, and the queue slots that polling them frees."""
+
+    __slots__ = ("entries", "receive_slots", "send_slots")
+
+    def __init__(self) -> None:
+        self.entries: list[Completion] = []
+        self.send_slots = 0
+        self.receive_slots = 0
 
 
 class Requester:
@@ -95,10 +105,9 @@ class Requester:
             if terms.ready_signal == "READ":
                 self._request_read((), 0, 0, 1)
             else:
-                self._emit_write((provider.WRITE, (), 0, 0, 1, 0, 0))
+                self._emit_write(new_operation(operations.WRITE, (), 0, 1))
             self.serial += 1
 
-    @property
     def can_confirm(self) -> bool:
         return self._confirmations < MAX_CONFIRMATIONS
 
@@ -113,10 +122,10 @@ class Requester:
         finished = False
         while waiting and not framer.full:
             wr_id, operation, signalled, data = waiting[0]
-            opcode = operation[OPCODE]
-            fetches = int(opcode in _FETCHES)
+            opcode = operation.opcode
+            fetches = 1 if opcode in _FETCHES else 0
             confirm = signalled and self._extended and not fetches
-            if confirm and not self.offset and not self.can_confirm:
+            if confirm and not self.offset and not self.can_confirm():
                 break
             if isinstance(data, PageReads):
                 done, fetches = self._emit_pages(data), len(data.addresses)
@@ -125,7 +134,7 @@ class Requester:
             elif fetches:
                 done = self._emit_fetch(operation)
             else:
-                done = self._emit_send(operation) if data is None else self._frame_inline(*data)
+                done = self._frame_inline(data[0], data[1]) if data else self._emit_send(operation)
             if not done:
                 break
             waiting.popleft()
@@ -138,16 +147,6 @@ class Requester:
             if only_one:
                 break
         return finished
-
-    def emit_inline(
-        self, wr_id: int, header: bytes, payload: bytes | memoryview, signalled: bool
-    ) -> None:
-        """Frame a SEND that has its credit, and no request waiting ahead of it."""
-        self._frame_inline(header, payload)
-        self.serial += 1
-        self.in_flight.append((self.serial, wr_id, signalled, 0))
-        if signalled:
-            self.confirm()
 
     def _frame_inline(self, header: bytes, payload: bytes | memoryview) -> bool:
         """Frame a whole inline SEND, borrowing its payload. Say whether it had the credit."""
@@ -180,8 +179,9 @@ class Requester:
             self._framer.add(start if offset else start + header, piece)
 
     def _emit_write(self, operation: Operation) -> bool:
-        opcode, segments, length, address, rkey, immediate, _ = operation
-        if opcode == provider.WRITE_WITH_IMMEDIATE and self.credit < MESSAGE_COST:
+        opcode, segments, length = operation.opcode, operation.segments, operation.length
+        address, rkey, immediate = operation.remote_address, operation.rkey, operation.operand
+        if opcode == operations.WRITE_WITH_IMMEDIATE and self.credit < MESSAGE_COST:
             return False
         framer, offset = self._framer, self.offset
         while True:
@@ -198,7 +198,7 @@ class Requester:
             self.offset = offset
             if framer.full:
                 return False
-        if opcode == provider.WRITE_WITH_IMMEDIATE:
+        if opcode == operations.WRITE_WITH_IMMEDIATE:
             self.serial += 1
             self.send_number += 1
             self.credit -= MESSAGE_COST
@@ -207,8 +207,9 @@ class Requester:
         return True
 
     def _emit_send(self, operation: Operation) -> bool:
-        opcode, segments, length, _, _, immediate, _ = operation
-        kind, word = (wire.SEND, 0) if opcode == provider.SEND else (wire.SEND_IMMEDIATE, immediate)
+        segments, length = operation.segments, operation.length
+        is_plain = operation.opcode == operations.SEND
+        kind, word = (wire.SEND, 0) if is_plain else (wire.SEND_IMMEDIATE, operation.operand)
         framer, offset = self._framer, self.offset
         number = (self.send_number + 1) & U32
         while True:
@@ -246,26 +247,27 @@ class Requester:
         return True
 
     def _emit_fetch(self, operation: Operation) -> bool:
-        opcode, segments, length, address, rkey, operand, swap = operation
+        opcode, segments, length = operation.opcode, operation.segments, operation.length
+        address, rkey, operand = operation.remote_address, operation.rkey, operation.operand
         if not self._read_depth:
             return self._fail_locally(WorkStatus.LOC_QP_OP_ERR)
-        if opcode != provider.READ and length != 8:
+        if opcode != operations.READ and length != 8:
             return self._fail_locally(WorkStatus.LOC_LEN_ERR)
         if self._extended and not length:
-            if not self.can_confirm:
+            if not self.can_confirm():
                 return False
         elif self._reads >= self._read_depth:
             return False
-        if opcode == provider.READ:
+        if opcode == operations.READ:
             self._request_read(segments, length, address, rkey)
             return True
         self._reads += 1
         self._request_number = number = (self._request_number + 1) & U32
-        if opcode == provider.FETCH_ADD:
+        if opcode == operations.FETCH_ADD:
             body = wire.ATOMIC_BODY.pack(wire.FETCH_ADD, number, rkey, address, operand, 0, 0, U64)
         else:
             body = wire.ATOMIC_BODY.pack(
-                wire.COMPARE_SWAP, number, rkey, address, swap, U64, operand, U64
+                wire.COMPARE_SWAP, number, rkey, address, operation.swap, U64, operand, U64
             )
         self._framer.add_message(wire.ATOMIC_REQUEST, wire.REQUEST_QUEUE, number, body)
         self._due.append((self.serial + 1, number, segments, length, True))

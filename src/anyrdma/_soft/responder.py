@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from .._model.completions import WorkStatus
-from .._model.provider import Segment
+from .._model.operations import Segment
 from . import pages, wire
-from .completions import CompletionQueue
 from .framer import Framer
 from .memory import LOCAL_WRITE, REMOTE_ATOMIC, REMOTE_READ, REMOTE_WRITE, SoftDomain
 from .mpa import Terms
 from .pages import MOST_TAKEN, SHORT_READ
+from .requester import CompletionQueue
 from .wire import (
     EARLY_LIMIT,
     LAST,
@@ -184,22 +184,20 @@ class Responder:
         if offset != self._send_offset:
             raise Violation(Cause.WRONG_MESSAGE_OFFSET)
         end = offset + count
-        result = (end, immediate, False) if written is None else (written, immediate, True)
+        length, is_write = (end, False) if written is None else (written, True)
         cost = count + MESSAGE_COST if last else count
         # A peer that keeps to its credit is never owed more than this. One that ignores it, and
         # reads no acknowledgements, could otherwise make the debt grow without limit.
         if self.owed + cost > EARLY_LIMIT and self._extended:
             raise Violation(Cause.NO_BUFFER)
         if self.receives:
-            wr_id, segments, room = self.receives[0]
+            _, segments, room = self.receives[0]
             if end > room or (data and not self._domain.scatter(segments, offset, data)):
                 self._fail_receive(self._serial + 1, end > room)
                 return
             self.owed += cost
             if last:
-                self.receives.popleft()
-                self._completions.entries.append((wr_id, 0, *result))
-                self._completions.receive_slots += 1
+                self._complete(0, length, immediate, is_write)
         else:
             self._held += cost
             if self._held > EARLY_LIMIT:
@@ -209,7 +207,7 @@ class Responder:
             if data:
                 self.early[-1].data += data
             if last:
-                self.early[-1].result = result
+                self.early[-1].result = length, immediate, is_write
         if last:
             self._serial += 1
             self._send_number = (number + 1) & U32
@@ -219,7 +217,7 @@ class Responder:
 
     def match_early(self) -> None:
         """Give the oldest early message to the receive that has just been posted."""
-        wr_id, segments, room = self.receives[0]
+        _, segments, room = self.receives[0]
         message = self.early.popleft()
         cost = len(message.data)
         if cost > room or not self._domain.scatter(segments, 0, memoryview(message.data)):
@@ -227,19 +225,19 @@ class Responder:
             return
         if message.result:
             cost += MESSAGE_COST
-            self.receives.popleft()
-            self._completions.entries.append((wr_id, 0, *message.result))
-            self._completions.receive_slots += 1
+            length, immediate, is_write = message.result
+            self._complete(0, length, immediate, is_write)
         self._held -= cost
         self.owed += cost
 
     def _fail_receive(self, serial: int, too_long: bool) -> None:
-        self._complete_unused(WorkStatus.LOC_LEN_ERR if too_long else WorkStatus.LOC_PROT_ERR)
+        status = WorkStatus.LOC_LEN_ERR if too_long else WorkStatus.LOC_PROT_ERR
+        self._complete(status.value, 0, None, False)
         self._refuse(serial, Cause.MESSAGE_TOO_LONG if too_long else Cause.FAULTY_RECEIVE)
 
-    def _complete_unused(self, status: WorkStatus) -> None:
+    def _complete(self, status: int, length: int, immediate: int | None, is_write: bool) -> None:
         wr_id, _, _ = self.receives.popleft()
-        self._completions.entries.append((wr_id, status.value, 0, None, False))
+        self._completions.entries.append((wr_id, status, length, immediate, is_write))
         self._completions.receive_slots += 1
 
     def _admit(self, number: int, counts: bool) -> None:
@@ -412,4 +410,4 @@ class Responder:
         self.early.clear()
         self.responses.clear()
         while self.receives:
-            self._complete_unused(WorkStatus.WR_FLUSH_ERR)
+            self._complete(WorkStatus.WR_FLUSH_ERR.value, 0, None, False)

@@ -9,7 +9,7 @@ from logging import ERROR, INFO, WARNING
 from anyio import ClosedResourceError
 
 from .._core.connections.settings import queue_shape
-from .._core.memory.domain import Domain
+from .._core.memory.domain import Domain, is_closed
 from .._core.running.reactor import Reactor
 from .._core.running.runtime import Runtime
 from .._core.setup.addressing import sole_device
@@ -17,12 +17,13 @@ from .._core.setup.listening import ListeningPort, Request, descriptor_share
 from .._model.addresses import Address
 from .._model.errors import RdmaError
 from .._model.options import Options
+from .._util.interrupts import defers_ctrl_c
 from .._util.peer_log import logger
 from .._util.signals import WaitingLine
 from .driver import StreamDriver
 from .handshake import Handshake
 from .sizes import queue_depths
-from .wire import Greeting, ProtocolError
+from .wire import UPGRADE, Greeting, ProtocolError, VersionError
 
 #: After this many seconds without a hello, a handshake gives up its place in the backlog.
 _PROMPTLY = 0.2
@@ -46,6 +47,7 @@ class AcceptQueue:
         self._options = options
         self._domain = domain
         self._takers = WaitingLine()
+        self._pump = places[0][0].pump
         self._handshakes: dict[Handshake, None] = {}
         #: Those of the handshakes whose peers are busy or silent. Only time tells which.
         self._slow: set[Handshake] = set()
@@ -58,13 +60,14 @@ class AcceptQueue:
             if (device := sole_device(places, domain)) is not None:
                 queue_shape(options, device, queue_depths(options))
         except BaseException:
-            self.listening._abort()
+            self.listening.abort()
             raise
 
+    @defers_ctrl_c
     async def take(self) -> StreamDriver:
         self.listening.check_open()
         while not self._ready:
-            await self._takers.wait()
+            await self._takers.wait(self._pump.wait)
             self.listening.check_open()
         driver = self._ready.popleft()
         self._admit()
@@ -79,7 +82,7 @@ class AcceptQueue:
         try:
             if listening.closed:
                 for stream in [*self._ready, *(each.driver for each in self._handshakes)]:
-                    stream._abort()
+                    stream.abort()
                 self._ready.clear()
                 self._takers.notify_all()
             while listening.has_requests and self._has_room():
@@ -96,7 +99,7 @@ class AcceptQueue:
     def _has_room(self) -> bool:
         backlog, handshakes, slow = self._options.backlog, len(self._handshakes), len(self._slow)
         ready = len(self._ready)
-        if ready >= backlog or (self._domain is not None and self._domain._closed):
+        if ready >= backlog or (self._domain is not None and is_closed(self._domain)):
             return False
         if ready + handshakes < backlog:
             return True
@@ -121,7 +124,7 @@ class AcceptQueue:
             )
         except ProtocolError as error:
             self.listening.log_refusal(WARNING, request.link, error)
-            request.reject()
+            request.reject(UPGRADE if isinstance(error, VersionError) else b"")
             return
         except (OSError, ValueError, ClosedResourceError) as error:
             peer_left = isinstance(error, ConnectionResetError)
@@ -140,5 +143,5 @@ class AcceptQueue:
             self._admit()
         elif not qp.state.closed:
             self.listening.log_refusal(INFO, qp.link, qp.reason)
-            qp._abort()
+            qp.abort()
             self._admit()

@@ -28,9 +28,13 @@ class ByteQueue:
         else:
             chunks.append(bytearray(data))
 
+    def first_length(self) -> int:
+        return len(self.chunks[0]) if self.chunks else 0
+
     def take(self, most: int) -> list[Chunk]:
         """Remove up to ``most`` bytes from the front, and return them in pieces."""
-        chunks, pieces = self.chunks, []
+        chunks = self.chunks
+        pieces = []
         while most and chunks:
             chunk = chunks.popleft()
             if len(chunk) > most:
@@ -46,4 +50,5 @@ def joined(pieces: Sequence[Chunk]) -> bytes | memoryview:
     """Return the pieces as one, without a copy if there is only one."""
     if len(pieces) != 1:
         return b"".join(pieces)
-    return piece if type(piece := pieces[0]) is memoryview else memoryview(piece)
+    piece = pieces[0]
+    return memoryview(piece) if isinstance(piece, bytearray) else piece

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property
 from weakref import WeakSet
 
@@ -11,6 +11,7 @@ import anyio
 
 from .accept_queue import AcceptQueue
 from .driver import StreamDriver
+from .stream import RdmaStream
 
 
 class RememberingAcceptQueue(AcceptQueue):
@@ -25,6 +26,10 @@ class RememberingAcceptQueue(AcceptQueue):
         return driver
 
 
+def closing(stream: RdmaStream) -> AbstractAsyncContextManager[None]:
+    return closing_all([stream._driver])
+
+
 @asynccontextmanager
 async def closing_all(drivers: Collection[StreamDriver]) -> AsyncIterator[None]:
     """Close as a fabric does: gracefully if the block ends normally, and otherwise at once."""
@@ -35,4 +40,4 @@ async def closing_all(drivers: Collection[StreamDriver]) -> AsyncIterator[None]:
                 closers.start_soon(driver.aclose)
     finally:
         for driver in list(drivers):
-            driver._abort()
+            driver.abort()

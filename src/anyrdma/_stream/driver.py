@@ -1,8 +1,8 @@
-"""Runs the stream protocol on a queue pair. Only closing ever waits."""
+"""Runs the stream protocol on a queue pair. Only flushing and closing ever wait."""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Final
 
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
@@ -13,15 +13,13 @@ from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.queues import SendQueue
 from .._core.connections.states import State
 from .._core.memory.regions import MemoryRegion
-from .._model.provider import Completion
+from .._util.interrupts import defers_ctrl_c
 from .._util.patience import wait_for_peer
-from .._util.signals import Signal
-from .inline_sends import InlineSends
-from .keepalive import keep_alive
+from .keepalive import PROBE, keep_alive
+from .long_sends import InlineSends, SendRing
 from .pool import BufferPool, MessageBuffer
 from .protocol import StreamProtocol
 from .receiver import Receiver
-from .send_ring import SendRing
 from .sender import Sender
 from .sizes import (
     DATA_OFFSET,
@@ -31,14 +29,15 @@ from .sizes import (
     MESSAGE_DEPTH,
     Sizes,
 )
-from .wire import HEADER_SIZE, ProtocolError
+from .traffic import Traffic
+from .wire import HEADER_SIZE
 
 #: In seconds. Grown buffers are given up after a whole such period without use for them.
 _REVIEW_INTERVAL: Final = 5.0
 
 
-class StreamDriver:
-    """Joins a stream's two halves to its queue pair, and tells tasks when they can go on.
+class StreamDriver(Traffic):
+    """A stream from its set-up to its end.
 
     :param on_hello: on the accepting side, what to call when the peer's first message comes
     """
@@ -50,24 +49,14 @@ class StreamDriver:
         sizes: Sizes,
         on_hello: Callable[[], None] | None = None,
     ) -> None:
-        self.qp = qp
-        self.protocol = protocol
-        self.readable = Signal()
-        self._writable = Signal()
-        self._writer_waits = False
-        #: Whether the local side has begun to close.
-        self.closed = False
-        #: Whether no more will arrive, for whatever reason.
-        self.input_ended = False
-        #: Whether no more may be sent, for whatever reason.
-        self.output_ended = False
+        super().__init__(qp, protocol)
         self._on_hello = on_hello
 
         send_queue = SendQueue(qp)
         self.connection = Connection(qp, send_queue.reserve(qp.options.send_depth))
         self._probes = send_queue.reserve(KEEPALIVE_DEPTH, quiet=True)
         messages = send_queue.reserve(MESSAGE_DEPTH, quiet=True)
-        messages.on_room = self._on_room
+        messages.on_room = self.on_room
 
         region = register_until_end(qp, sizes.first_memory)
         long_sends: SendRing | InlineSends
@@ -81,7 +70,7 @@ class StreamDriver:
         self.sender = Sender(qp, protocol, messages, long_sends)
         first = self._slice(region, 0, sizes.slots, sizes.first_slot)
         pool = BufferPool(qp, first, sizes.slots, sizes.largest_scale, self._on_growth)
-        self.receiver = Receiver(qp, protocol, pool, self._on_message)
+        self.receiver = Receiver(qp, protocol, pool, self.on_message)
         qp.observe(self._on_state)
         self._on_state(qp.state)
         if on_hello is None:
@@ -97,30 +86,9 @@ class StreamDriver:
             for number in range(count)
         ]
 
-    def _on_message(self, completion: Completion) -> None:
-        _, _, size, immediate, _ = completion
-        try:
-            if immediate is not None:
-                raise ProtocolError("the peer sent something that is no stream message")
-            length = self.receiver.take_message(size)
-        except ProtocolError as error:
-            # Even a bad first message shows that the link is up.
-            self.qp.establish()
-            self.qp.end(error)
-            return
-        if self.protocol.needs_flush:
-            self.sender.flush()
-        if length:
-            self.readable.notify()
-        else:
-            self._after_control_message()
-        if self._writer_waits:
-            self._wake_writer()
-
     def _after_control_message(self) -> None:
-        if self.protocol.eof_received and not self.input_ended:
+        if self.protocol.eof_received:
             self.input_ended = True
-            self.readable.notify()
         if self.protocol.peer_closed:
             self.output_ended = True
             self.sender.discard()
@@ -131,23 +99,10 @@ class StreamDriver:
             keep_alive(self.qp, self._probes)
             on_hello()
 
-    def wait_for_progress(self) -> Awaitable[object]:
-        """Wait until a message has come, a send has completed or the stream has ended."""
-        self._writer_waits = True
-        return self.qp.pump.wait(self._writable, self.qp)
-
-    def _wake_writer(self) -> None:
-        self._writer_waits = False
-        self._writable.notify()
-
     def send_eof(self) -> None:
         self.output_ended = True
         self.protocol.send_eof()
         self.sender.flush()
-
-    def _on_room(self) -> None:
-        self.sender.flush()
-        self._wake_writer()
 
     def _on_growth(self) -> None:
         self.qp.runtime.timers.call_sooner(_REVIEW_INTERVAL, self._review)
@@ -168,10 +123,10 @@ class StreamDriver:
             self._on_hello = None
             self.qp.runtime.timers.cancel(self._review)
             self.sender.discard()
-            self._wake_all()
+            self.end_both_directions()
         if state.closed:
             self.closed = True
-            self._wake_all()
+            self.end_both_directions()
         if state is State.CLOSED:
             self._close_protocol()
             self.qp.runtime.disown(self)
@@ -180,16 +135,34 @@ class StreamDriver:
         self.protocol.close()
         self.receiver.discard()
 
-    def _wake_all(self) -> None:
-        self.input_ended = self.output_ended = True
-        self.readable.notify()
-        self._wake_writer()
+    @defers_ctrl_c
+    async def flush(self) -> None:
+        """Return once every byte has been posted and has completed, or the stream has ended."""
+        while self.protocol.unsent and self._can_deliver():
+            self.sender.flush(push=True)
+            if self.protocol.unsent and self._can_deliver():
+                await self.wait_for_progress()
+        # Most messages are unsignalled, but a queue completes in order, so a probe speaks for them.
+        await self._wait_for_probe()
+        if self._can_deliver():
+            self._probes.post(PROBE)
+            await self._wait_for_probe()
 
+    def _can_deliver(self) -> bool:
+        return not (self.qp.state.ended or self.closed or self.protocol.peer_closed)
+
+    async def _wait_for_probe(self) -> None:
+        self._probes.on_room = self.on_room
+        while not self._probes.free and self._can_deliver():
+            if not self._probes.seek_room():
+                await self.wait_for_progress()
+
+    @defers_ctrl_c
     async def aclose(self) -> None:
         protocol, qp = self.protocol, self.qp
         try:
             self.closed = True
-            self._wake_all()
+            self.end_both_directions()
             # A close that is cancelled from the start must not look graceful to the peer.
             await checkpoint_if_cancelled()
             if timeout := qp.options.close_timeout:
@@ -203,15 +176,15 @@ class StreamDriver:
                 qp.give_up_closing()
                 await checkpoint()
         finally:
-            self._abort()
+            self.abort()
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         try:
-            # Bytes that only waited for company get the same chance as those that were posted.
+            # Bytes that were held back to share a message are as good as sent, so post them too.
             if self.protocol.unsent:
                 self.sender.flush(push=True)
         finally:
-            self.qp._abort()
+            self.qp.abort()
 
     def __str__(self) -> str:
         return f"stream {self.qp.describe()}"

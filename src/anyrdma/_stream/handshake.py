@@ -1,7 +1,7 @@
 """Setting a stream up: from a link, through the two greetings, to the connecting side's HELLO.
 
-Which buffers a stream needs depends on the version that the greetings settle on, so its driver is
-made only then. The connecting side can afford to wait, since nothing is sent to it before HELLO.
+The connecting side makes its driver only once it has the reply, since nothing is sent to it before
+its HELLO.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .._model.options import Options
 from .._util.patience import Countdown
 from .driver import StreamDriver
 from .protocol import StreamProtocol
-from .sizes import choose_sizes, queue_depths, request_greeting
+from .sizes import Sizes, choose_sizes, queue_depths
 from .wire import Greeting
 
 #: A device that takes messages of this length inline needs no send buffers.
@@ -34,16 +34,16 @@ _MOMENT: Final = 0.02
 _LEAST_DRIVER_TIMEOUT: Final = 1.0
 
 
-def _needs_send_buffers(qp: ManagedQueuePair) -> bool:
-    return qp.queue.max_inline < _LONG_INLINE
+def _sizes(qp: ManagedQueuePair) -> Sizes:
+    return choose_sizes(qp.options, qp.device, send_buffers=qp.queue.max_inline < _LONG_INLINE)
 
 
 def _start(
     qp: ManagedQueuePair, peer: Greeting, on_hello: Callable[[], None] | None = None
 ) -> tuple[StreamDriver, Greeting]:
     """Post the receives. Return the driver, and what it offers to the peer."""
-    sizes = choose_sizes(qp.options, qp.device, peer.version, send_buffers=_needs_send_buffers(qp))
-    own = Greeting(sizes.slots, sizes.slot_size, qp.options.stream_window, peer.version)
+    sizes = _sizes(qp)
+    own = sizes.greeting(qp.options)
     protocol = StreamProtocol(own, peer, connecting=on_hello is None)
     return StreamDriver(qp, protocol, sizes, on_hello), own
 
@@ -59,7 +59,7 @@ async def connect_stream(
         qp = ManagedQueuePair(runtime, reactor, link, options, domain, depths=queue_depths(options))
         start = clock()
         try:
-            request = request_greeting(options, qp.device, send_buffers=_needs_send_buffers(qp))
+            request = _sizes(qp).greeting(options)
             try:
                 await connect(qp, request.to_bytes(), spent)
             except TimeoutError:
@@ -92,9 +92,9 @@ async def connect_stream(
                         raise qp.connection_error()
                 restarts += 1
         except BaseException:
-            qp._abort()
+            qp.abort()
             raise
-        qp._abort()
+        qp.abort()
 
 
 class Handshake:
@@ -128,7 +128,7 @@ class Handshake:
         try:
             self.driver, self._reply = _start(qp, peer, self._finish)
         except BaseException:
-            qp._abort()
+            qp.abort()
             raise
 
     def answer(self, promptly: float, on_slow: Callable[[], None]) -> None:

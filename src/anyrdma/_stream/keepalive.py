@@ -7,11 +7,11 @@ from typing import Final
 from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.queues import Reservation
 from .._core.connections.states import State
-from .._model.provider import WRITE, Operation
+from .._model.operations import WRITE, new_operation
 
 #: A zero-length WRITE needs no receive, and fails if the peer's device is silent. Its key is not
 #: looked up, but iWARP reserves zero, so this has the one that cxgb4's own probes have.
-_PROBE: Final[Operation] = (WRITE, (), 0, 0, 1, 0, 0)
+PROBE: Final = new_operation(WRITE, (), 0, 1)
 
 
 def keep_alive(qp: ManagedQueuePair, sends: Reservation) -> None:
@@ -29,7 +29,7 @@ def keep_alive(qp: ManagedQueuePair, sends: Reservation) -> None:
         # With a reservation of one, the probe is signalled, and only one is in flight at a time.
         try:
             if not qp.link.keep_alive(interval) and sends.free:
-                sends.post(_PROBE)
+                sends.post(PROBE)
         except Exception as error:
             qp.contain(error)
 

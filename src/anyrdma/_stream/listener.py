@@ -98,4 +98,4 @@ async def _handle(handler: Handler, stream: RdmaStream) -> None:
         # TLSStream raises this for a bad record, and when it is closed after its peer vanished.
         log(INFO, "the handler of %r lost its TLS session: %s", stream, failed.exceptions[0])
     finally:
-        stream._abort()
+        stream._driver.abort()

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from mmap import mmap
-from typing import Any, Final, cast
+from typing import Final, cast
 
-from .._core.connections.private_memory import register_pages
+from .._core.connections.private_memory import register_pages, release_pages
 from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.states import State
-from .._core.memory.regions import MemoryRegion
+from .._core.memory.regions import MemoryRegion, segment_of
 from .._util.peer_log import logger
 from .sizes import DATA_OFFSET, grown_memory
 from .wire import HEADER_SIZE
@@ -26,14 +26,12 @@ class MessageBuffer:
     """Room for a header, and for ``capacity`` bytes of data after it."""
 
     __slots__ = (
-        "address",
         "capacity",
-        "lkey",
         "message",
         "pages",
-        "receive",
         "region",
         "scale",
+        "segments",
         "start",
         "wr_id",
     )
@@ -50,12 +48,9 @@ class MessageBuffer:
         #: The capacity's power of two, or 0 for one of the first buffers.
         self.scale = scale
         self.wr_id = wr_id
-        #: Where the header goes.
-        self.address = region._address + start
-        self.lkey = region._lkey
+        #: The header and the data, for the CPU and for the device.
         self.message = region.buffer[start : start + HEADER_SIZE + capacity]
-        #: The provider's encoding of a receive into it, once it has served as a slot.
-        self.receive: Any = None
+        self.segments = (segment_of(region.scatter(start, HEADER_SIZE + capacity)),)
 
 
 class BufferPool:
@@ -128,7 +123,7 @@ class BufferPool:
 
     def _release(self, buffer: MessageBuffer) -> None:
         self._grown.discard(buffer)
-        self._qp.domain._release_now(buffer.region)
+        release_pages(self._qp, buffer.region)
 
     def grow(self, capacity: int) -> None:
         """Lend buffers of at least ``capacity`` from now on, or as near as memory allows."""

@@ -9,7 +9,6 @@ This file only counts. The bytes themselves are in ``sender.py`` and ``receiver.
 
 from __future__ import annotations
 
-import struct
 from typing import Final
 
 from .wire import (
@@ -24,6 +23,7 @@ from .wire import (
     KIND_BITS,
     KIND_MASK,
     SHRINK,
+    VERSION,
     Greeting,
     ProtocolError,
 )
@@ -32,9 +32,7 @@ from .wire import (
 PROMISED_WINDOW: Final = 64 * 1024
 
 _pack: Final = HEADER.pack
-#: The header, with its first two bytes as one number.
-_unpack: Final = struct.Struct(">HHI").unpack_from
-_NOTHING_IS_PLAIN: Final = -1
+_unpack: Final = HEADER.unpack_from
 
 
 class StreamProtocol:
@@ -60,7 +58,6 @@ class StreamProtocol:
         "_own_window",
         "_peer_slots",
         "_peer_window",
-        "_plain_data",
         "_use_slots_until",
         "_window_threshold",
         "buffered",
@@ -75,12 +72,10 @@ class StreamProtocol:
         "total_read",
         "total_sent",
         "unsent",
-        "version",
         "window",
     )
 
     def __init__(self, own: Greeting, peer: Greeting, *, connecting: bool) -> None:
-        self.version = own.version
         self._own_window = own.window
         self._peer_slots, self._peer_window = peer.slots, peer.window
         self._first_capacity = peer.slot_size - HEADER_SIZE
@@ -116,8 +111,6 @@ class StreamProtocol:
         #: False only while no data is unsent and no control message is wanted. Checking this is
         #: cheaper than asking ``wants_control`` after every message.
         self.needs_flush = connecting
-        #: The first two bytes of a message that needs no checks beyond those of credit.
-        self._plain_data = _NOTHING_IS_PLAIN
         self.total_sent = 0
         self.total_read = 0
         #: Whether this end may send: iWARP wants the connecting side to speak first.
@@ -151,7 +144,6 @@ class StreamProtocol:
         """Return how many of the unsent bytes a DATA message could carry now."""
         return min(self.capacity, self.unsent) if self.slots > 1 else 0
 
-    @property
     def should_coalesce(self) -> bool:
         """Whether small writes had better wait until they fill a message.
 
@@ -197,7 +189,7 @@ class StreamProtocol:
     def header(self, kind: int, length: int) -> bytes:
         """Account for a message that takes ``length`` bytes of window, and return its header."""
         header = _pack(
-            self.version, self._owed_scale << KIND_BITS | kind, self._owed_slots, self._owed_window
+            VERSION, self._owed_scale << KIND_BITS | kind, self._owed_slots, self._owed_window
         )
         self._owed_slots = self._owed_window = 0
         self.slots -= 1
@@ -242,8 +234,11 @@ class StreamProtocol:
         length = size - HEADER_SIZE
         if length < 0:
             raise ProtocolError(f"the peer sent a message of only {size} bytes")
-        start, slots, window = _unpack(message)
-        kind = DATA if start == self._plain_data else self._check_kind(start, slots)
+        version, scale_and_kind, slots, window = _unpack(message)
+        kind = scale_and_kind & KIND_MASK
+        self._check_kind(version, kind)
+        if slots:
+            self._note_scale(scale_and_kind >> KIND_BITS)
         self.slots += slots
         self.window += window
         if self.slots > self._peer_slots or self.window > self._peer_window:
@@ -263,22 +258,13 @@ class StreamProtocol:
             return length
         return 0
 
-    def _check_kind(self, start: int, slots: int) -> int:
-        """Check the first two bytes of a message, and return its kind."""
-        version, kind = divmod(start, 256)
-        if version != self.version:
-            raise ProtocolError(f"the peer sent a message of version {version}, not {self.version}")
-        if version > 1:
-            if slots:
-                self._note_scale(kind >> KIND_BITS)
-            kind &= KIND_MASK
+    def _check_kind(self, version: int, kind: int) -> None:
+        if version != VERSION:
+            raise ProtocolError(f"the peer sent a message of version {version}, not {VERSION}")
         if (kind == HELLO) == self.greeted:
             raise ProtocolError("the peer must say hello once, first, and only if it connected")
         if kind == DATA and self.eof_received:
             raise ProtocolError("the peer sent data after its end of file")
-        plain = version << 8 | self._latest_scale << KIND_BITS | DATA
-        self._plain_data = plain if kind == DATA else _NOTHING_IS_PLAIN
-        return kind
 
     def _note_scale(self, scale: int) -> None:
         """Record the size of the slots that are about to be added to those in hand."""
@@ -303,7 +289,7 @@ class StreamProtocol:
             self._controls.append(CLOSE_ACK)
         elif kind == CLOSE_ACK and self._close_sent:
             self._close_acknowledged = True
-        elif kind == SHRINK and self.version > 1:
+        elif kind == SHRINK:
             self._use_slots_until = self._messages_sent + self.slots
         elif kind != CREDIT:
             raise ProtocolError(f"the peer sent an unexpected message of kind {kind}")

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from typing import Final
 
-from .._core.connections.queue_pair import Handler, ManagedQueuePair
-from .._util.interrupts import defers_ctrl_c
+from .._core.connections.dispatching import Handler
+from .._core.connections.queue_pair import ManagedQueuePair
 from .byte_queue import ByteQueue, Chunk
 from .pool import BufferPool, MessageBuffer
 from .protocol import StreamProtocol
@@ -44,10 +44,7 @@ class Receiver:
         self._full_messages = 0
         self._asked_to_shrink = False
         for _ in range(pool.most):
-            slot = self._new_slot()
-            self._posted.append(slot)
-            qp.expected[slot.wr_id] = handler
-            qp.queue.post_encoded_receive(slot.receive)
+            self._post(self._new_slot())
 
     def take_message(self, size: int) -> int:
         """Deal with a message in the oldest slot, and return how many bytes it adds."""
@@ -71,7 +68,7 @@ class Receiver:
         pool = self._pool
         if length >= pool.first_capacity:
             pool.traffic += length
-        if length >= pool.capacity and self._protocol.version > 1:
+        if length >= pool.capacity:
             self._full_messages += 1
             if self._full_messages == _FULL_MESSAGES:
                 self._full_messages = 0
@@ -86,45 +83,36 @@ class Receiver:
     def _recycle(self, slot: MessageBuffer) -> None:
         """Post ``slot`` again, or one of the present size in its place."""
         qp = self._qp
-        if qp.state.ended:
+        if qp.ended:
             return
         if slot.scale != self._pool.scale:
             self._pool.give_back(slot)
             slot = self._new_slot()
         self._protocol.release_slot(slot.scale)
-        self._posted.append(slot)
-        qp.expected[slot.wr_id] = self._handler
         try:
-            qp.queue.post_encoded_receive(slot.receive)
+            self._post(slot)
         except OSError as error:
             qp.fail(error)
+
+    def _post(self, slot: MessageBuffer) -> None:
+        self._posted.append(slot)
+        self._qp.expected[slot.wr_id] = self._handler
+        self._qp.queue.post_receive(slot.wr_id, slot.segments)
 
     def _new_slot(self) -> MessageBuffer:
         slot = self._pool.take()
         assert slot is not None, "the pool has a buffer for every slot"
-        segment = slot.address, HEADER_SIZE + slot.capacity, slot.lkey
-        slot.receive = self._qp.queue.encode_receive(slot.wr_id, segment)
         return slot
 
-    @defers_ctrl_c
     def read(self, most: int) -> bytes:
         """Return up to ``most`` of the unread bytes, of which there must be some."""
-        if chunks := self._copied.chunks:
-            chunk = chunks[0]
-            length = len(chunk)
-            is_whole = length == self._protocol.buffered or length >= _LONG_CHUNK
-            if is_whole and length <= most and type(chunk) is bytes:
-                del chunks[0]
-                self._protocol.note_read(length)
-                return chunk
-        pieces, emptied = self._take(most)
+        pieces, emptied = self._take(min(most, self._protocol.buffered), _LONG_CHUNK)
         data = b"".join(pieces)
         self._finish_read(len(data), emptied)
         return data
 
-    @defers_ctrl_c
     def read_into(self, buffer: memoryview) -> int:
-        pieces, emptied = self._take(len(buffer))
+        pieces, emptied = self._take(len(buffer), len(buffer))
         count = 0
         for piece in pieces:
             buffer[count : count + len(piece)] = piece
@@ -132,12 +120,17 @@ class Receiver:
         self._finish_read(count, emptied)
         return count
 
-    def _take(self, most: int) -> tuple[list[Chunk], list[MessageBuffer]]:
-        """Remove up to ``most`` bytes. Return them, and the slots that are free once they go."""
-        pieces: list[Chunk] = []
-        if self._copied.chunks:
-            pieces = self._copied.take(most)
-            most -= sum(map(len, pieces))
+    def _take(self, most: int, enough: int) -> tuple[list[Chunk], list[MessageBuffer]]:
+        """Remove up to ``most`` bytes. Return them, and the slots that are free once they go.
+
+        :param enough: the length from which a first chunk that was copied out goes by itself
+        """
+        first = self._copied.first_length()
+        if enough <= first <= most:
+            most = first
+        pieces = self._copied.take(most)
+        for piece in pieces:
+            most -= len(piece)
         held, emptied = self._held, []
         while most and held:
             data, slot = held.pop(0)

@@ -13,11 +13,9 @@ from typing import Final
 
 from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.queues import Reservation
-from .._util.interrupts import defers_ctrl_c
 from .byte_queue import ByteQueue, Chunk, joined
-from .inline_sends import InlineSends
+from .long_sends import NO_ROOM, InlineSends, SendRing
 from .protocol import PROMISED_WINDOW, StreamProtocol
-from .send_ring import NO_ROOM, SendRing
 from .wire import CREDIT, DATA, HEADER_SIZE
 
 #: The queue holds what one of the peer's slots does, within these bounds.
@@ -53,16 +51,13 @@ class Sender:
         #: The same for those that are queued now.
         self._share = self._short_share
 
-    @property
     def _queue_size(self) -> int:
         return min(max(self._protocol.capacity, _LEAST_QUEUE), _MOST_QUEUE)
 
-    @property
     def queue_room(self) -> int:
         """How many bytes the queue would take. While it takes none, neither does ``write``."""
-        return max(min(self._queue_size - self._protocol.unsent, self._protocol.window), 0)
+        return max(min(self._queue_size() - self._protocol.unsent, self._protocol.window), 0)
 
-    @defers_ctrl_c
     def write(self, data: bytes | memoryview, done: int = 0) -> int:
         """Take what there is room for of ``data``, of which ``done`` bytes are taken already.
 
@@ -70,24 +65,17 @@ class Sender:
         """
         protocol, length = self._protocol, len(data)
         try:
-            if (
-                length <= self._inline
-                and length <= protocol.sendable()
-                and self._sends.free
-                and not done
-            ):
-                self._sends.send_inline(protocol.header(DATA, length), data)
-                return length
-            may_queue = length - done <= _LEAST_QUEUE or 2 * length <= self._queue_size
-            if may_queue and (protocol.unsent or (not done and protocol.should_coalesce)):
+            may_queue = length - done <= _LEAST_QUEUE or 2 * length <= self._queue_size()
+            # One that fits inline would gain nothing by waiting for others to share a message with.
+            is_short = length <= self._inline
+            may_wait = not (done or is_short) and protocol.should_coalesce()
+            if may_queue and (protocol.unsent or may_wait):
                 return self.enqueue(data, done)
             if protocol.unsent:
                 self.flush(push=True)
             while (size := min(length - done, protocol.sendable())) > 0:
                 if (size := self._room_for(size)) != NO_ROOM:
-                    # The error of a failed post outlives this call, and holds on to its frames.
-                    with memoryview(data)[done : done + size] as piece:
-                        self._post(protocol.header(DATA, size), (piece,), size)
+                    self._post_part(data, done, size)
                     done += size
                 elif not self._sends.seek_room():
                     break
@@ -98,21 +86,29 @@ class Sender:
             self._qp.interrupt(error)
             raise
 
-    @defers_ctrl_c
+    def _post_part(self, data: bytes | memoryview, start: int, size: int) -> None:
+        header = self._protocol.header(DATA, size)
+        if size == len(data):
+            self._post(header, (data,), size)
+        else:
+            # The error of a failed post outlives this call, and holds on to its frames.
+            with memoryview(data)[start : start + size] as piece:
+                self._post(header, (piece,), size)
+
     def enqueue(self, data: bytes | memoryview, done: int = 0) -> int:
         """As ``write``, but through the queue."""
-        if not self._push_is_due and not self._qp.state.ended:
+        if not self._push_is_due and not self._qp.ended:
             self._push_is_due = True
             self._qp.runtime.timers.call_later(_COALESCING_DELAY, self._push)
         if len(data) > _SHORT_MESSAGE:
             self._share = _MOST_QUEUE
         elif not self._protocol.unsent:
             self._share = self._short_share
-        while count := min(len(data) - done, self.queue_room):
+        while count := min(len(data) - done, self.queue_room()):
             self._unsent.append(bytes(data[done : done + count]))
             self._protocol.defer(count)
             done += count
-            if not self.queue_room or not self._protocol.should_coalesce:
+            if not self.queue_room() or not self._protocol.should_coalesce():
                 self.flush()
         return done
 
@@ -124,18 +120,17 @@ class Sender:
         except Exception as error:
             self._qp.contain(error)
 
-    @defers_ctrl_c
-    def flush(self, *, push: bool = False) -> None:
+    def flush(self, push: bool = False) -> None:
         """Send what there is room for of the queue, and the control messages that are due.
 
         :param push: do not wait for the queue to fill a message
         """
         protocol = self._protocol
         try:
-            while not self._qp.state.ended:
+            while not self._qp.ended:
                 wanted = min(protocol.deferred_sendable(), self._share)
                 is_partial = 0 < wanted < min(protocol.capacity, self._share)
-                if is_partial and self._push_is_due and not push and protocol.should_coalesce:
+                if is_partial and self._push_is_due and not push and protocol.should_coalesce():
                     wanted = 0
                 if wanted and (size := self._room_for(wanted)) != NO_ROOM:
                     self._post(protocol.deferred_header(size), self._unsent.take(size), size)

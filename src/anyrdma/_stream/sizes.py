@@ -7,7 +7,7 @@ from typing import Final
 
 from .._model.options import KIB, Options
 from .._model.provider import Device
-from .wire import HEADER_SIZE, LEAST_SLOTS, VERSION, Greeting
+from .wire import HEADER_SIZE, LEAST_SLOTS, Greeting
 
 PAGE: Final = 4096
 #: Data starts this far into a buffer, just after its header, since aligned copies are quicker.
@@ -26,9 +26,6 @@ SLOTS: Final = 10
 #: Memory that is not pinned costs nothing until it is used, so there the slots start larger.
 _FIRST_PINNED_SLOT: Final = PAGE
 _FIRST_UNPINNED_SLOT: Final = 4 * PAGE
-#: A version 1 peer cannot be told of growth, and needs slots for all that it sends ahead.
-_VERSION_1_PINNED_SLOT: Final = 32 * KIB
-_VERSION_1_UNPINNED_SLOT: Final = 64 * KIB - 64
 _FIRST_SEND_BUFFER: Final = 2 * PAGE
 #: Registering a larger buffer would hold up the event loop for milliseconds.
 _LARGEST_BUFFER: Final = 4096 * KIB
@@ -52,6 +49,9 @@ class Sizes:
         """The longest message that one of the first slots takes."""
         return self.first_slot - DATA_OFFSET + HEADER_SIZE
 
+    def greeting(self, options: Options) -> Greeting:
+        return Greeting(self.slots, self.slot_size, options.stream_window)
+
 
 def grown_memory(scale: int) -> int:
     """Return the memory that a buffer for ``2 ** scale`` bytes of data takes."""
@@ -63,11 +63,9 @@ def queue_depths(options: Options) -> tuple[int, int]:
     return options.send_depth + MESSAGE_DEPTH + KEEPALIVE_DEPTH, SLOTS
 
 
-def choose_sizes(options: Options, device: Device, version: int, *, send_buffers: bool) -> Sizes:
+def choose_sizes(options: Options, device: Device, *, send_buffers: bool) -> Sizes:
     slots, cap = SLOTS, options.stream_buffer_size
     slot = _FIRST_PINNED_SLOT if device.pins_memory else _FIRST_UNPINNED_SLOT
-    if version == 1:
-        slot = _VERSION_1_PINNED_SLOT if device.pins_memory else _VERSION_1_UNPINNED_SLOT
     send_buffer = _FIRST_SEND_BUFFER if send_buffers else 0
     # A whole window of full messages can wait in the slots, and so is copied only once.
     largest = -(-options.stream_window // (slots - LEAST_SLOTS))
@@ -79,13 +77,7 @@ def choose_sizes(options: Options, device: Device, version: int, *, send_buffers
         spare = cap - cap % PAGE - FIRST_SEND_BUFFERS * send_buffer
         slot = min(slot, spare // slots // DATA_OFFSET * DATA_OFFSET)
         spare -= -(-slots * slot // PAGE) * PAGE
-        growing = (slots if version > 1 else 0) + (GROWN_SEND_BUFFERS if send_buffers else 0)
+        growing = slots + (GROWN_SEND_BUFFERS if send_buffers else 0)
         while scale and growing * grown_memory(scale) > spare:
             scale -= 1
     return Sizes(slots=slots, first_slot=slot, first_send_buffer=send_buffer, largest_scale=scale)
-
-
-def request_greeting(options: Options, device: Device, *, send_buffers: bool) -> Greeting:
-    """Return the greeting that offers every version."""
-    old, new = (choose_sizes(options, device, each, send_buffers=send_buffers) for each in (1, 2))
-    return Greeting(old.slots, old.slot_size, options.stream_window, VERSION, new.slot_size)

@@ -3,6 +3,9 @@
 trio raises ``KeyboardInterrupt`` wherever a task happens to be, unless the function is protected,
 and then at the main task's next checkpoint instead. asyncio cancels the main task, and needs none
 of this. The functions are only listed here, since trio may not be installed.
+
+trio tells by Python's frames, and compiled code has none. So it is the plain Python function that
+calls into compiled code that has to be protected.
 """
 
 from collections.abc import Callable

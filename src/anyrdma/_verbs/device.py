@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
 
 from .._model import provider as model
 from .._model.devices import PortState
 from .._model.errors import RdmaError
-from .._model.provider import Completion, Limits, QueueShape
+from .._model.operations import Completion
+from .._model.provider import Limits, QueueShape
 from . import faults
 from .faults import Fault
 from .objects.async_events import AsyncEventChannel
@@ -39,6 +39,7 @@ class VerbsDevice:
     """
 
     pins_memory = True
+    needs_arming = True
 
     def __init__(self, context: Context, report: Callable[[VerbsDevice, Fault], None]) -> None:
         device = context._attributes()
@@ -77,6 +78,8 @@ class VerbsDevice:
             self._selector = Selector(self._channel.fileno())
             stack.callback(self._selector.close)
             self._resources = stack.pop_all()
+        self._channel._events.on_error = self._fail_to_fetch
+        self.fetch = self._channel._events.get
 
     @property
     def channel(self) -> VerbsDevice:
@@ -85,12 +88,11 @@ class VerbsDevice:
     def fileno(self) -> int:
         return self._selector.fileno()
 
-    def fetch(self) -> Sequence[Any]:
-        try:
-            return self._channel.get_events()
-        except RdmaError as error:
-            self.lose(faults.from_error(error, self.name))
-            return ()
+    def _fail_to_fetch(self, error: RdmaError) -> None:
+        self.lose(faults.from_error(error, self.name))
+
+    def park(self) -> tuple[()]:
+        return ()
 
     def lose(self, fault: Fault) -> None:
         """Give the device up, and have everything on it ended."""
@@ -167,56 +169,38 @@ class VerbsQueuePair:
         self._port = port
         self.queues = queues
         self._sends, self._receives = queues.send_cq, queues.receive_cq
-        self._sends._reported_as = self._receives._reported_as = self
-        self._receives._acknowledge_at = _EVENTS_PER_ACKNOWLEDGEMENT
+        for entries in self._sends._entries, self._receives._entries:
+            entries.reported_as = self
+            entries.on_poll_error, entries.on_arm_error = self._fail_to_poll, self._fail_to_arm
+        self._receives._entries.acknowledge_at = _EVENTS_PER_ACKNOWLEDGEMENT
         self.capabilities = device.capabilities
         self.max_inline = queues.max_inline
         #: Why the link ended, if that was no plain disconnection.
         self.error: OSError | None = None
         # Bound methods, so that this class adds no call to the path of a message.
-        fast = queues._fast_path()
-        self.post = fast.post
-        self.encode = fast.encode
-        self.encode_pages = fast.encode_pages
-        self.link = fast.link
-        self.post_chain = fast.post_chain
-        self.send_inline = fast.send_inline
-        self.post_receive = fast.post_receive
-        self.encode_receive = fast.encode_receive
-        self.post_encoded_receive = fast.post_encoded_receive
-        if self._sends is self._receives:
-            self.poll = self.poll_receives  # type: ignore[method-assign]
+        poster = queues._provider_poster()
+        self.post = poster.post
+        self.encode = poster.encode
+        self.post_chain = poster.post_chain
+        self.send_inline = poster.send_inline
+        self.post_receive = poster.post_receive
+        self.arm_receives = self._receives._entries.arm
+        self.poll_receives = self._receives._entries.drain
+        self.poll = self.poll_receives if self._sends is self._receives else self._poll_both
 
-    def poll(self) -> Sequence[Completion]:
-        try:
-            sends = self._sends._poll_tuples()
-        except RdmaError as error:
-            sends = self._fail_to_poll(error)
-        return sends + self.poll_receives()
+    def _poll_both(self) -> list[Completion]:
+        return self._sends._entries.drain() + self.poll_receives()
 
-    def poll_receives(self) -> list[Completion]:
-        try:
-            return self._receives._poll_tuples()
-        except RdmaError as error:
-            return self._fail_to_poll(error)
-
-    def _fail_to_poll(self, error: RdmaError) -> list[Completion]:
+    def _fail_to_poll(self, error: RdmaError) -> None:
         # Drivers give no errno here, so nothing shows that more than this queue pair has failed.
         self._fail(Fault(errno.EIO, error.strerror or str(error), source=self.queues))
-        return []
 
     def arm(self) -> None:
-        try:
-            self._sends.arm()
-            self._receives.arm()
-        except RdmaError as error:
-            self._fail(faults.from_error(error, self._device.name, self.queues))
+        self._sends.arm()
+        self._receives.arm()
 
-    def arm_receives(self) -> None:
-        try:
-            self._receives.arm()
-        except RdmaError as error:
-            self._fail(faults.from_error(error, self._device.name, self.queues))
+    def _fail_to_arm(self, error: RdmaError) -> None:
+        self._fail(faults.from_error(error, self._device.name, self.queues))
 
     def failure(self) -> OSError | None:
         if self.error is not None:

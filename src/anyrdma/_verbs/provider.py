@@ -62,6 +62,8 @@ class VerbsProvider:
         self._log = PeerLog()
         self.peer_mtus = PeerMtus()
 
+    needs_arming = False
+
     @property
     def channel(self) -> VerbsProvider:
         return self
@@ -80,6 +82,9 @@ class VerbsProvider:
         if self._cm_failure is None:
             news += self._read_cm_events()
         return news
+
+    def park(self) -> tuple[()]:
+        return ()
 
     def open_device(self, name: str | None) -> VerbsDevice:
         context = Context.open(name)

@@ -11,7 +11,8 @@ from itertools import count
 from types import SimpleNamespace
 
 from anyrdma import Access
-from anyrdma._model import provider
+from anyrdma._model import operations
+from anyrdma._model.operations import new_operation, new_segment, paged
 from anyrdma._soft import memory, wire
 from anyrdma._soft.framer import checksum
 from anyrdma._soft.mpa import Terms
@@ -44,7 +45,7 @@ class Victim:
         self.inbox = memoryview(b"")
         self.step = step
         self.blocked = self.stalled = self.ended = False
-        shape = provider.QueueShape(
+        shape = operations.QueueShape(
             send_depth=_STEPS * _PAGES, receive_depth=_STEPS, elements=2, reads=2
         )
         self.queue = SoftQueuePair(domain, shape, self, _SCRATCH)
@@ -182,7 +183,7 @@ def check(data: bytes) -> None:
     )
     victim = Victim(terms, script.pick((SCRATCH_SIZE, 3, 19, 4099)))
     peer, queue, shared = Peer(script, victim, terms.crc), victim.queue, victim.shared
-    standard = provider.WRITE, provider.SEND, provider.READ
+    standard = operations.WRITE, operations.SEND, operations.READ
     revoked, held = None, b""
     posted, unsignalled = set(), set()
     for wr_id in range(_PAGES, _STEPS * _PAGES + 1, _PAGES):
@@ -197,20 +198,21 @@ def check(data: bytes) -> None:
             held = pending[cut:]
         elif action < 12:
             size = script.pick(_SIZES)
-            segments = ((shared.address, size, shared.lkey),) if size else ()
+            segments = (new_segment(shared.address, size, shared.lkey),) if size else ()
             if action == 9:
                 queue.post_receive(wr_id, segments)
             else:
                 opcode = script.pick(range(7) if terms.extended else standard)
-                queue.post(wr_id, (opcode, segments, size, 0, 1, 0, 0), True)
+                queue.post(wr_id, new_operation(opcode, segments, 0, 1), True)
             posted.add(wr_id)
         elif action == 12:
             victim.blocked = not victim.blocked
         elif action == 15:
             size, first = script.pick(_SIZES[1:-1]), wr_id - _PAGES + 1
-            page = provider.READ, ((0, size, shared.lkey),), size, 0, 1, 0, 0
             column = memoryview(array("Q", (shared.address + at for at in (_SIZE - size, 0, 7))))
-            queue.post_chain(queue.encode_pages(first, page, column, column))
+            segment = new_segment(column[0], size, shared.lkey)
+            page = new_operation(operations.READ, (segment,), column[0], 1)
+            queue.post_chain(queue.encode(first, [paged(page, column, column)]))
             posted.add(wr_id)
             unsignalled.update(range(first, wr_id))
         else:

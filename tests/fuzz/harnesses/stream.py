@@ -3,14 +3,21 @@
 The real protocol and receiver run on a stand-in for the queue pair and its pool of buffers.
 """
 
-import copy
 from collections import deque
 from types import SimpleNamespace
 from typing import Any
 
 from anyrdma._stream.protocol import StreamProtocol
 from anyrdma._stream.receiver import Receiver
-from anyrdma._stream.wire import DATA, HEADER, KIND_BITS, KIND_MASK, Greeting, ProtocolError
+from anyrdma._stream.wire import (
+    DATA,
+    HEADER,
+    KIND_BITS,
+    KIND_MASK,
+    VERSION,
+    Greeting,
+    ProtocolError,
+)
 
 from ._script import Script
 
@@ -22,12 +29,11 @@ _GREETING_SIZE = 20
 
 SEEDS = [
     bytes([side])
-    + _OWN._replace(version=version).to_bytes().ljust(_GREETING_SIZE, b"\0")
+    + _OWN.to_bytes()
     + bytes([0, side ^ 1, 0, 0, 0])
     + bytes([0, DATA, 0, 0, 0, 0, 8]) * 16
     + bytes([3, 8, 4, 6, 8, 8])
     for side in (0, 1)
-    for version in (1, 2)
 ]
 
 
@@ -44,9 +50,9 @@ class _Pool:
         self.has_grown_buffers += bool(self.scale)
         pages = bytearray(HEADER.size + self.capacity)
         message = memoryview(pages)
-        slot = SimpleNamespace(scale=self.scale, capacity=self.capacity, wr_id=0, lkey=0)
+        slot = SimpleNamespace(scale=self.scale, capacity=self.capacity, wr_id=0)
         slot.message, slot.start = message, HEADER.size
-        slot.pages, slot.address = _Pages(message), message
+        slot.pages, slot.segments = _Pages(message), message
         return slot
 
     def give_back(self, slot: SimpleNamespace) -> None:
@@ -77,18 +83,15 @@ class _Pages:
 
 class _End:
     def __init__(self, peer: Greeting, connecting: bool) -> None:
-        own = _OWN._replace(version=peer.version)
-        self.protocol = StreamProtocol(own, peer, connecting=connecting)
+        self.protocol = StreamProtocol(_OWN, peer, connecting=connecting)
         self.posted: deque[memoryview] = deque()
         self.unread = bytearray()
-        queue = SimpleNamespace(
-            encode_receive=lambda wr_id, segment: segment[0], post_encoded_receive=self._post
-        )
+        queue = SimpleNamespace(post_receive=self._post)
         qp: Any = SimpleNamespace(expected={}, queue=queue, state=SimpleNamespace(ended=False))
         pool: Any = _Pool()
         self.receiver = Receiver(qp, self.protocol, pool, lambda completion: None)
 
-    def _post(self, memory: memoryview) -> None:
+    def _post(self, wr_id: int, memory: memoryview) -> None:
         memory[:] = bytes(len(memory))
         self.posted.append(memory)
 
@@ -115,7 +118,7 @@ class _End:
         protocol = self.protocol
         if not protocol.needs_flush:
             assert not protocol.unsent
-            assert not copy.copy(protocol).wants_control()
+            assert not protocol.wants_control()
         while protocol.greeted:
             if size := protocol.deferred_sendable():
                 protocol.deferred_header(size)
@@ -140,7 +143,7 @@ def check(data: bytes) -> None:
         match action := script.number() % 11:
             case 0 | 1 | 2:
                 try:
-                    end.receive(_message(script, peer.version))
+                    end.receive(_message(script))
                 except ProtocolError:
                     return
             case 3 | 4 if protocol.buffered:
@@ -160,7 +163,7 @@ def check(data: bytes) -> None:
             case 10:
                 # The send queue is full, so the next message comes before any credit has gone.
                 try:
-                    end.receive(_message(script, peer.version))
+                    end.receive(_message(script))
                 except ProtocolError:
                     return
                 continue
@@ -173,13 +176,13 @@ def check(data: bytes) -> None:
         assert len(protocol._capacity_changes) <= peer.slots
 
 
-def _message(script: Script, version: int) -> bytes:
+def _message(script: Script) -> bytes:
     kind = script.number()
     if kind >= 0xF0:
         return script.take(script.number() % 16)
     kind &= KIND_MASK
     scale = script.number() % 32 << KIND_BITS
-    header = HEADER.pack(version, scale | kind, script.number() % 4, script.usually(0, 4))
+    header = HEADER.pack(VERSION, scale | kind, script.number() % 4, script.usually(0, 4))
     if kind != DATA:
         return header
     start = script.number()

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from anyrdma import lowlevel
-from anyrdma._model import provider
+from anyrdma._model import operations
 from anyrdma._model.completions import WorkStatus
 from anyrdma._model.flags import Access
 from anyrdma._verbs.objects import abi, library
@@ -34,23 +34,9 @@ PREFIXES = {
     "rdma_cm_id",
 }
 
-SEND_HEAD = "wr_id next sg_list num_sge opcode send_flags"
 FORMATS = [
-    (abi.SGE, "ibv_sge", "addr length lkey"),
-    (abi.SEND_WR, "ibv_send_wr", f"{SEND_HEAD} imm_data wr.rdma.remote_addr wr.rdma.rkey"),
-    (
-        abi.ATOMIC_WR,
-        "ibv_send_wr",
-        f"{SEND_HEAD} wr.atomic.remote_addr wr.atomic.compare_add wr.atomic.swap wr.atomic.rkey",
-    ),
-    (abi.RECV_WR, "ibv_recv_wr", "wr_id next sg_list num_sge"),
-    (abi.WC, "ibv_wc", "wr_id status opcode byte_len imm_data wc_flags"),
     (SOCKADDR_IN, "sockaddr_in", "sin_family sin_port sin_addr"),
-    (
-        SOCKADDR_IN6,
-        "sockaddr_in6",
-        "sin6_family sin6_port sin6_addr sin6_scope_id",
-    ),
+    (SOCKADDR_IN6, "sockaddr_in6", "sin6_family sin6_port sin6_addr sin6_scope_id"),
 ]
 
 
@@ -144,8 +130,16 @@ def test_packed_formats_put_each_member_in_its_real_place(disagreements):
             for expression, value in member_claims(name, path, offset, size).items():
                 claims[f"{expression} == {value}"] = 1
     assert not disagreements(claims)
-    assert abi.SEND_WR_AND_SGE.size == abi.SEND_WR.size + abi.SGE.size
-    assert abi.RECV_WR_AND_SGE.size == abi.RECV_WR.size + abi.SGE.size
+
+
+def test_the_members_of_the_data_path_are_in_their_real_places(disagreements):
+    claims = {f"sizeof(struct {name})": size for name, size in abi.SIZES.items()}
+    for name, members in abi.MEMBERS.items():
+        for path, (offset, size) in members.items():
+            claims |= member_claims(name, path, offset, size)
+    remote_address, _ = abi.MEMBERS["ibv_send_wr"]["wr.atomic.remote_addr"]
+    claims |= member_claims("ibv_send_wr", "wr.rdma.remote_addr", remote_address, 8)
+    assert not disagreements(claims)
 
 
 def test_constants_and_enums_have_the_real_values(disagreements):
@@ -163,12 +157,12 @@ def test_constants_and_enums_have_the_real_values(disagreements):
         claims |= {prefix + member.name: member.value for member in members}
     assert not disagreements(claims)
     claims = {
-        "IBV_WR_RDMA_WRITE": provider.WRITE,
-        "IBV_WR_RDMA_WRITE_WITH_IMM": provider.WRITE_WITH_IMMEDIATE,
-        "IBV_WR_SEND": provider.SEND,
-        "IBV_WR_SEND_WITH_IMM": provider.SEND_WITH_IMMEDIATE,
-        "IBV_WR_RDMA_READ": provider.READ,
-        "IBV_WR_ATOMIC_CMP_AND_SWP": provider.COMPARE_SWAP,
-        "IBV_WR_ATOMIC_FETCH_AND_ADD": provider.FETCH_ADD,
+        "IBV_WR_RDMA_WRITE": operations.WRITE,
+        "IBV_WR_RDMA_WRITE_WITH_IMM": operations.WRITE_WITH_IMMEDIATE,
+        "IBV_WR_SEND": operations.SEND,
+        "IBV_WR_SEND_WITH_IMM": operations.SEND_WITH_IMMEDIATE,
+        "IBV_WR_RDMA_READ": operations.READ,
+        "IBV_WR_ATOMIC_CMP_AND_SWP": operations.COMPARE_SWAP,
+        "IBV_WR_ATOMIC_FETCH_AND_ADD": operations.FETCH_ADD,
     }
     assert not disagreements(claims)

@@ -12,22 +12,21 @@ from anyio import TypedAttributeSet, typed_attribute
 from anyio.abc import AsyncResource, SocketAttribute
 from anyio.lowlevel import checkpoint
 
-from ..._model import provider
 from ..._model.addresses import Address
 from ..._model.completions import Message, WorkCompletion
-from ..._model.errors import busy
 from ..._model.flags import Access, Capability
-from ..._model.provider import READ, RECEIVE
-from ..._model.remote_region import RemoteMemoryRegion
+from ..._model.operations import READ, WRITE
+from ..._model.remote_region import RemoteMemoryRegion, check_remote
 from ..._model.statistics import ConnectionStatistics
 from ..._util.fields import unsigned
+from ..._util.interrupts import defers_ctrl_c
 from ..memory.domain import Domain
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
 from ..running.runtime import close_after_block
-from .batches import Batch, Work, check_work, defer, encode, encode_deferred, recheck
-from .checks import check_pages
 from .inbox import Inbox
-from .pages import PageRequests
+from .pages import PagedRequest
+from .pending import Finisher, PendingWork, abandon
+from .plans import Batch, Plan, Work, plan_work
 from .queue_pair import ManagedQueuePair
 from .queues import ReceiveQueue, Reservation, SendQueue
 from .requests import (
@@ -37,22 +36,16 @@ from .requests import (
     SendWorkRequest,
     WorkRequest,
     WriteWorkRequest,
-    check_remote,
 )
-from .shortcut import Shortcut
 from .staging import LocalData, Staging
 from .steps import WINDOW, longest_step
-from .work import PendingWork, WorkQueue
+from .work import WorkQueues
 
 if TYPE_CHECKING:
     from ..._util.buffers import Buffer
     from .staging import Destination, Source
 
 Attributes: TypeAlias = dict[Any, Callable[[], Any]]
-
-#: How many steps of long work may run before other tasks get a turn.
-_PROMPT_POLLS = 8
-_ONE_SIDED = frozenset({provider.WRITE, READ, provider.COMPARE_SWAP, provider.FETCH_ADD})
 
 
 @final
@@ -70,11 +63,9 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         inbox: Inbox | None = None,
     ) -> None:
         self._qp = qp
-        self._sends = WorkQueue(qp, sends)
-        #: None where the receive queues at both ends are a stream's.
-        self._receives = None if receives is None else WorkQueue(qp, receives)
+        self._queues = WorkQueues(qp, sends, receives, inbox is not None)
+        self._finisher = Finisher(self._queues.sends)
         self._inbox = inbox
-        self._shortcut = Shortcut(qp, self._sends, may_send=receives is not None)
         self._staging = Staging(qp)
         self._loop = qp.runtime.loop
 
@@ -93,7 +84,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         A stream's connection never has immediates, since the peer's receives are the stream's.
         """
-        if self._receives is None and Capability.IMMEDIATE in capability:
+        if self._queues.receives is None and Capability.IMMEDIATE in capability:
             return False
         return capability in self._qp.queue.capabilities
 
@@ -138,8 +129,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
     def batch(self, requests: Work) -> Batch:
         """Check and encode ``requests`` once, to pass to :meth:`execute` or :meth:`post`."""
-        qp = self._usable_qp()
-        return encode(qp, check_work(qp, requests))
+        plan = self._plan([requests] if isinstance(requests, Batch) else requests)
+        if not plan.sinks():
+            plan.encode([])
+        return Batch(plan)
 
     def read_batch(
         self,
@@ -154,8 +147,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         Page ``i`` goes from ``remote_offsets[i]`` to ``offsets[i]``. The offsets count bytes, and
         are sequences or, faster, NumPy arrays of integers. They are copied.
         """
-        pages = PageRequests(READ, region, offsets, remote, remote_offsets, length)
-        return defer(self._qp, check_pages(self._usable_qp(), pages))
+        pages = PagedRequest(READ, region, offsets, remote, remote_offsets, length)
+        return Batch(self._plan(pages))
 
     def write_batch(
         self,
@@ -166,13 +159,15 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         length: int,
     ) -> Batch:
         """Return a batch that WRITEs pages of ``region`` to ``remote``. See :meth:`read_batch`."""
-        pages = PageRequests(provider.WRITE, region, offsets, remote, remote_offsets, length)
-        return defer(self._qp, check_pages(self._usable_qp(), pages))
+        pages = PagedRequest(WRITE, region, offsets, remote, remote_offsets, length)
+        return Batch(self._plan(pages))
 
-    def _usable_qp(self) -> ManagedQueuePair:
+    def _plan(self, work: Work) -> Plan:
+        """Return a plan that is encoded when it first runs. One that joins others never is."""
         self._qp.check_usable()
-        return self._qp
+        return plan_work(self._qp, work)
 
+    @defers_ctrl_c
     async def execute(self, work: Work) -> WorkCompletion:
         """Run a request or a batch, or any number of those in order.
 
@@ -182,81 +177,56 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         :raises WorkError: if a request fails, or the connection breaks meanwhile
         """
-        loop = self._loop
-        if loop.identify() != loop.identity:
-            self._qp.runtime.check_caller()
+        qp, loop = self._qp, self._loop
+        qp.check_caller()
         await loop.before_work()
-        pending = self._shortcut.run(work) if isinstance(work, WorkRequest) else None
-        if isinstance(pending, WorkCompletion):
-            if loop.after_prompt_work is not None:
-                await loop.after_prompt_work()
-            return pending
-        polls = 0
-        if pending is None:
-            pending, polls = await self._start(work, eager=False), _PROMPT_POLLS
-        qp = self._qp
+        plan = self._queues.plan(work)
+        if plan.steps is None:
+            await self._encode_with_sinks(plan)
+        run = self._queues.start(plan, False)
         try:
-            # Work may complete while it is posted, and each completion may post the next step.
-            while polls and not pending._done and qp.reap():
-                polls -= 1
-            if pending._done and loop.after_prompt_work is not None:
+            if run.finishes_promptly() and loop.after_prompt_work is not None:
                 await loop.after_prompt_work()
-            while not pending._done:
-                await qp.pump.wait(pending._signal, qp)
+            while not run.done:
+                await qp.pump.wait(run.signal, qp)
         except GeneratorExit:
             raise
         except BaseException as error:
-            await pending._owner.abandon(pending, error)
+            await abandon(run, error)
             raise
-        return pending._result()
+        return run.result()
 
+    @defers_ctrl_c
     async def post(self, work: Work) -> PendingWork:
         """Post work as :meth:`execute` does, but wait only until all of it has been posted.
 
         That takes room in the queue, and the answer to any READ or atomic that others must follow.
         """
-        self._qp.runtime.check_caller()
-        await self._loop.checkpoint()
-        pending = await self._start(work, eager=True)
         qp = self._qp
-        qp.pump.watch(qp)
+        qp.check_caller()
+        await self._loop.checkpoint()
+        plan = self._queues.plan(work)
+        if plan.steps is None:
+            await self._encode_with_sinks(plan)
+        run = self._queues.start(plan, True)
+        qp.poller.watch(qp)
         try:
-            while not pending._is_posted:
-                await qp.pump.wait(pending._signal, qp)
+            while not run.is_posted():
+                await qp.pump.wait(run.signal, qp)
         except GeneratorExit:
             raise
         except BaseException as error:
-            await pending._owner.abandon(pending, error)
+            await abandon(run, error)
             raise
-        return pending
+        return PendingWork(run)
 
-    async def _start(self, work: Work, *, eager: bool) -> PendingWork:
-        """Check, encode and post."""
-        batch = recheck(self._usable_qp(), work) if isinstance(work, Batch) else self.batch(work)
-        queue = self._queue_for(batch._work.opcodes)
-        if batch._steps is None:
-            await encode_deferred(batch)
-        if batch._running:
-            raise busy("the batch is running already; wait for it, or make a second one")
-        return queue.start(batch, eager=eager)
-
-    def _queue_for(self, opcodes: Collection[int]) -> WorkQueue:
-        if self._receives is None:
-            if not _ONE_SIDED.issuperset(opcodes):
-                raise RuntimeError(
-                    "a stream's connection is for READ, WRITE and atomics only; "
-                    "SENDs, receives and immediates would corrupt the stream"
-                )
-        elif RECEIVE in opcodes:
-            if self._inbox is not None:
-                raise RuntimeError(
-                    "this connection posts its own receives (Options.receive_buffers), "
-                    "so use receive(), or set that option to 0"
-                )
-            return self._receives
-        if self._qp.state.connecting:
-            raise RuntimeError("only receives can be posted before the connection is made")
-        return self._sends
+    async def _encode_with_sinks(self, plan: Plan) -> None:
+        sinks = plan.sinks()
+        await self._qp.domain._open_for_reads(sinks)
+        self._qp.check_usable()
+        plan.check()
+        if plan.steps is None:
+            plan.encode(sinks)
 
     async def send(self, data: Source, immediate: int | None = None) -> None:
         """SEND any buffer or tensor, a region or a gather element. It ends as :meth:`execute` does.
@@ -328,7 +298,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 if length <= WINDOW:
                     batch = self.read_batch(region, offsets, remote, remote_offsets, length)
                 else:
-                    pages = PageRequests(READ, region, offsets, remote, remote_offsets, length)
+                    pages = PagedRequest(READ, region, offsets, remote, remote_offsets, length)
                     batch = self.batch(
                         request
                         for page, offset in enumerate(offsets)
@@ -379,7 +349,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         if self._inbox is None:
             raise RuntimeError(
                 "a stream's connection cannot receive; use the stream"
-                if self._receives is None
+                if self._queues.receives is None
                 else "receive() needs buffers that were posted before connecting; "
                 "pass Options(receive_buffers=N), or post a ReceiveWorkRequest"
             )
@@ -387,9 +357,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
     def statistics(self) -> ConnectionStatistics:
         """Return a snapshot of the connection's queues."""
-        receives, waiting = self._receives, len(self._sends.backlog) + self._staging.waiting
+        sends, receives = self._queues.sends, self._queues.receives
+        waiting = len(sends.backlog) + self._staging.waiting
         return ConnectionStatistics(
-            sends_posted=self._sends.posted,
+            sends_posted=sends.posted,
             receives_posted=0 if receives is None else receives.posted,
             waiting_for_room=waiting + (len(receives.backlog) if receives else 0),
             messages_buffered=0 if self._inbox is None else len(self._inbox.arrived),
@@ -411,7 +382,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         try:
             await self._staging.drain()
             self._qp.begin_closing()
-            await self._sends.aclose()
+            await self._finisher.aclose()
             await self._qp.aclose()
         finally:
             self._abort()
@@ -423,10 +394,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         exc_tb: TracebackType | None,
     ) -> None:
         self._qp.runtime.check_closer()
-        await close_after_block(self, exc_val)
+        await close_after_block(self, self._abort, exc_val)
 
     def _abort(self) -> None:
-        self._qp._abort()
+        self._qp.abort()
 
     def __del__(self) -> None:
         if not self._qp.state.closed:
@@ -455,7 +426,7 @@ def new_connection(qp: ManagedQueuePair) -> Connection:
         inbox = Inbox(qp) if options.receive_buffers else None
         return Connection(qp, sends, ReceiveQueue(qp, options.receive_depth), inbox)
     except BaseException:
-        qp._abort()
+        qp.abort()
         raise
 
 

@@ -8,8 +8,10 @@ from anyio import EndOfStream
 from anyio.lowlevel import checkpoint
 
 from ..._model.completions import Message
-from ..._model.provider import Completion
+from ..._model.operations import Completion
+from ..._util.interrupts import defers_ctrl_c
 from ..._util.signals import WaitingLine
+from ..memory.regions import segment_of
 from .private_memory import register_until_end
 from .queue_pair import ManagedQueuePair
 
@@ -29,7 +31,7 @@ class Inbox:
         self._first_id = qp.take_ids(count)
         self._size = size
         self._view = region.buffer
-        self._segments = [(region.scatter(n * size, size)._segment,) for n in range(count)]
+        self._segments = [(segment_of(region.scatter(n * size, size)),) for n in range(count)]
         qp.observe(lambda state: self._receivers.notify_all())
         for number in range(count):
             self._post(self._first_id + number)
@@ -48,6 +50,7 @@ class Inbox:
         self.arrived.append(completion)
         self._receivers.notify_one()
 
+    @defers_ctrl_c
     async def receive(self) -> Message:
         qp = self._qp
         if self.arrived or qp.state.ended or qp.state.closed:
@@ -63,5 +66,5 @@ class Inbox:
         start = (wr_id - self._first_id) * self._size
         data = b"" if is_write else self._view[start : start + length].tobytes()
         self._post(wr_id)
-        qp.pump.watch(qp)
+        qp.poller.watch(qp)
         return Message(data, immediate, is_write)

@@ -8,16 +8,18 @@ from collections.abc import Iterable, Mapping, Set
 from functools import lru_cache
 from typing import Any
 
-from ..._model.provider import READ, Operation
-from ..._model.remote_region import RemoteMemoryRegion
+from ..._model.operations import READ, new_operation, new_segment, paged
+from ..._model.remote_region import RemoteMemoryRegion, check_remote
 from ..._util.buffers import is_numpys
 from ..._util.fields import unsigned
-from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
-from .requests import ReadWorkRequest, WorkRequest, WriteWorkRequest, check_remote
+from ..memory.regions import GatherElement, MemoryRegion, ScatterElement, segment_of
+from .requests import ReadWorkRequest, WorkRequest, WriteWorkRequest
 
 
-class PageRequests:
-    """Checked pages, which stand in for the sequence of their requests."""
+class PagedRequest(WorkRequest):
+    """Stands for a READ or a WRITE of each page."""
+
+    __slots__ = ("_remote",)
 
     def __init__(
         self,
@@ -30,9 +32,9 @@ class PageRequests:
     ) -> None:
         element = ScatterElement if opcode == READ else GatherElement
         if isinstance(region, MemoryRegion):
-            base, size = region._address, region._length
+            local = segment_of(region.gather())
         elif isinstance(region, element):
-            (base, size, _), region = region._segment, region._region
+            local, region = segment_of(region), region.region
         else:
             raise TypeError(
                 f"expected a MemoryRegion or a {element.__name__}, not {type(region).__name__}"
@@ -40,41 +42,34 @@ class PageRequests:
         if opcode == READ and not region._writable:
             raise region._not_writable("read_batch")
         check_remote(remote, 0)
-        self.length = length = unsigned("length", length, 64)
+        length = unsigned("length", length, 63)
         if length < 1:
             raise ValueError(f"the length of a page must be positive, not {length}")
-        self.opcode = opcode
-        self.region = region
-        self.remote = remote
-        self.addresses = _column("offsets", offsets, base, size, length)
-        self.remote_addresses = _column(
-            "remote_offsets", remote_offsets, remote._address, remote._length, length
-        )
-        if len(self.addresses) != len(self.remote_addresses):
+        here = _column("offsets", offsets, local.address, local.length, length)
+        there = _column("remote_offsets", remote_offsets, remote.address, remote.length, length)
+        if len(here) != len(there):
             raise ValueError(
-                f"there are {len(self.addresses)} offsets and {len(self.remote_addresses)} "
+                f"there are {len(here)} offsets and {len(there)} "
                 f"remote_offsets; each page needs one of each"
             )
-
-    def __len__(self) -> int:
-        return len(self.addresses)
-
-    def operation(self, position: int) -> Operation:
-        segment = self.addresses[position], self.length, self.region._lkey
-        remote = self.remote_addresses[position]
-        return self.opcode, (segment,), self.length, remote, self.remote._rkey, 0, 0
+        segment = new_segment(here[0] if here else 0, length, local.lkey)
+        first = new_operation(opcode, (segment,), there[0] if there else 0, remote.rkey)
+        self._operation = paged(first, here, there)
+        self._region, self._more_regions = region, ()
+        self._remote = remote
 
     def remote_page(self, position: int) -> RemoteMemoryRegion:
-        offset = self.remote_addresses[position] - self.remote._address
-        return self.remote.sub_region(offset, self.length)
+        page = self._operation.page(position)
+        return self._remote.sub_region(page.remote_address - self._remote.address, page.length)
 
-    def __getitem__(self, position: int) -> WorkRequest:
+    def request_at(self, position: int) -> WorkRequest:
         """Return the request that a page stands for, to name it in an error."""
-        offset = self.addresses[position] - self.region._address
-        remote = self.remote_page(position)
-        if self.opcode == READ:
-            return ReadWorkRequest(self.region.scatter(offset, self.length), remote)
-        return WriteWorkRequest(self.region.gather(offset, self.length), remote)
+        region, page = self._region, self._operation.page(position)
+        assert region is not None
+        offset = page.address - region._address
+        if page.opcode == READ:
+            return ReadWorkRequest(region.scatter(offset, page.length), self.remote_page(position))
+        return WriteWorkRequest(region.gather(offset, page.length), self.remote_page(position))
 
 
 def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memoryview:

@@ -13,13 +13,17 @@ def register_pages(qp: ManagedQueuePair, size: int) -> MemoryRegion:
     return qp.domain._register_now(fresh_pages(size))
 
 
+def release_pages(qp: ManagedQueuePair, region: MemoryRegion) -> None:
+    qp.domain._release_now(region)
+
+
 def register_until_end(qp: ManagedQueuePair, size: int) -> MemoryRegion:
     """As ``register_pages``, for memory that is released when the queue pair ends."""
     region = register_pages(qp, size)
 
     def release(state: State) -> None:
         if state.ended:
-            qp.domain._release_now(region)
+            release_pages(qp, region)
 
     qp.observe(release)
     return region

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from logging import ERROR, INFO, WARNING
 from typing import TypeAlias
 
@@ -12,23 +12,24 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.completions import WorkStatus
 from ..._model.errors import RdmaError, WorkError, unexpected
+from ..._model.operations import Completion
 from ..._model.options import Options
-from ..._model.provider import STATUS, WR_ID, Completion, Link, LinkChange, LinkEvent
+from ..._model.provider import Link, LinkChange, LinkEvent
 from ..._util.interrupts import defers_ctrl_c
 from ..._util.peer_log import logger
 from ..._util.signals import WaitingLine
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage
+from .dispatching import Dispatcher
 from .settings import queue_shape
 from .states import TRANSITIONS, State, Trigger
 
-Handler: TypeAlias = Callable[[Completion], None]
 Observer: TypeAlias = Callable[[State], None]
 
 
-class ManagedQueuePair:
-    """Dispatches a queue pair's completions by ``wr_id``, and ends it at the first fault.
+class ManagedQueuePair(Dispatcher):
+    """A queue pair that ends at its first fault.
 
     ``states.py`` has its states. Ending destroys the queue pair *before* any observer is told, so
     whoever learns of the end also knows that the device is done with every buffer.
@@ -46,7 +47,6 @@ class ManagedQueuePair:
         peer_private_data: bytes = b"",
     ) -> None:
         """Take over ``link``, even on failure. ``depths`` overrides the send and receive depth."""
-        self.runtime = runtime
         self.reactor = reactor
         self.link = link
         self.options = options
@@ -58,7 +58,7 @@ class ManagedQueuePair:
             self.local_address = link.local_address
             self.remote_address = link.remote_address
             self.shape = queue_shape(options, device, depths)
-            self.pump = reactor.pump_for(device.channel)
+            pump = reactor.pump_for(device.channel)
             self.domain = domain = domain or Domain(runtime, reactor, device)
             domain._check_open()
             if domain._device is not device:
@@ -66,36 +66,28 @@ class ManagedQueuePair:
                     f"the domain is on {domain._device.name}, but the connection with "
                     f"{self.remote_address} goes through {device.name}; open a domain there"
                 )
-            self.queue = link.create_queue_pair(domain._protection, self.shape)
+            queue = link.create_queue_pair(domain._protection, self.shape)
         except BaseException:
             reactor.release(link)
             if self._owns_domain and domain is not None:
                 domain._abort()
             raise
 
-        self.state = State.CONNECTING
+        super().__init__(runtime, pump, device, queue, options.send_depth)
+        self.poller = pump.poller
         #: Why it ended, unless one side simply disconnected.
         self.cause: BaseException | None = None
         #: The id of the request whose failure is the cause.
         self.failed_id: int | None = None
-        #: What to call when the request with each id succeeds.
-        self.expected: dict[int, Handler] = {}
-        #: How many of the send queue's clients have signalled requests in flight, and how many of
-        #: those need to hear at once when one completes. ``queues.py`` keeps these counts.
-        self.busy_senders = 0
-        self.waiting_senders = 0
         self._waiters = waiters = WaitingLine()
         self._observers: list[Observer] = [lambda state: waiters.notify_all()]
-        self._next_id = 1
         self._was_established = False
         #: What the link or a post reported. It is the cause unless the queue pair has a better.
         self._reported: OSError | None = None
-        self._dispatching = False
-        self._poll_again = False
         reactor.routes[link] = self._on_link_event
         domain._users.add(self)
-        self.pump.add(self)
-        runtime.own(self, Stage.CONNECTIONS)
+        self.poller.add(self)
+        runtime.own(self, Stage.CONNECTIONS, self.abort)
 
     def observe(self, observer: Observer) -> None:
         """Call ``observer`` with each new state. It sees up to two in which ``ended`` is true."""
@@ -105,17 +97,18 @@ class ManagedQueuePair:
         if observer in self._observers:
             self._observers.remove(observer)
 
+    @defers_ctrl_c
     async def wait_until(self, condition: Callable[[State], bool]) -> None:
         """Wait for a state that meets ``condition``, as every ended one must."""
         while not condition(self.state):
-            await self._waiters.wait()
+            await self._waiters.wait(self.reactor.pump.wait)
 
     def _advance(self, trigger: Trigger) -> None:
         if (state := TRANSITIONS[self.state].get(trigger)) is not None:
-            self.state = state
+            self.set_state(state)
             # Completions may have landed between the latest poll and the fault. If sends have a
             # queue of their own, the failure that caused a flush of the receives is also there.
-            self._poll_again |= state.failing
+            self.poll_again |= state.failing
             self._tell_observers()
 
     def _tell_observers(self) -> None:
@@ -127,63 +120,8 @@ class ManagedQueuePair:
         if self.state is State.CLOSED:
             self._observers.clear()
 
-    def take_ids(self, count: int) -> int:
-        """Return the first of ``count`` consecutive new ids."""
-        first = self._next_id
-        self._next_id = first + count
-        return first
-
-    def arm(self) -> None:
-        try:
-            if self.waiting_senders:
-                self.queue.arm()
-            else:
-                self.queue.arm_receives()
-        except BaseException as error:
-            self.contain(error)
-
-    @defers_ctrl_c
-    def reap(self, polled: Sequence[Completion] = ()) -> bool:
-        """Dispatch what the caller has polled, or else poll. Say whether there was anything.
-
-        If a handler calls this, the poll is put off until the present completions are dispatched.
-        """
-        if self._dispatching:
-            self._poll_again = True
-            return False
-        if self.state.ended:
-            return False
-        try:
-            completions = polled or (
-                self.queue.poll() if self.busy_senders else self.queue.poll_receives()
-            )
-            if completions:
-                self._dispatch(completions)
-            if self._poll_again:
-                self._finish_reaping()
-        except BaseException as error:
-            self.contain(error)
-            return True
-        return len(completions) > 0
-
-    def _finish_reaping(self) -> None:
-        while self._poll_again and not self.state.ended:
-            self._poll_again = False
-            failing = self.state.failing
-            self._dispatch(self.queue.poll())
-            if failing and not self.state.ended:
-                self.end(self.cause or self.queue.failure() or self._reported)
-
-    def _dispatch(self, completions: Sequence[Completion]) -> None:
-        self._dispatching = True
-        try:
-            for completion in completions:
-                if completion[STATUS]:
-                    self._note_failure(completion)
-                elif (handler := self.expected.pop(completion[WR_ID], None)) is not None:
-                    handler(completion)
-        finally:
-            self._dispatching = False
+    def _end_after_failure(self) -> None:
+        self.end(self.cause or self.queue.failure() or self._reported)
 
     def _note_failure(self, completion: Completion) -> None:
         wr_id, code, vendor_error, _, _ = completion
@@ -242,14 +180,14 @@ class ManagedQueuePair:
         if self.state.ended:
             return
         # The state changes first, so that nothing is posted again even if Ctrl-C strikes below.
-        self.state = TRANSITIONS[self.state][Trigger.DESTROY]
+        self.set_state(TRANSITIONS[self.state][Trigger.DESTROY])
         self.cause = cause
         if cause is not None and self._was_established and not self.state.closed:
             level = WARNING if getattr(cause, "errno", None) == errno.EPROTO else INFO
             self.runtime.peer_log.log(
                 level, "the connection with %s broke: %s", self.remote_address, str(cause)
             )
-        self.pump.remove(self)
+        self.poller.remove(self)
         self.domain._users.discard(self)
         self.expected.clear()
         try:
@@ -295,16 +233,16 @@ class ManagedQueuePair:
             self.end()
 
     async def aclose(self) -> None:
-        """Close at once, as ``_abort`` does, but unpin large regions without blocking."""
+        """Close at once, as ``abort`` does, but unpin large regions without blocking."""
         try:
             self.begin_closing()
             self.end()
             await (self.domain.aclose() if self._owns_domain else checkpoint())
         finally:
-            self._abort()
+            self.abort()
 
     @defers_ctrl_c
-    def _abort(self) -> None:
+    def abort(self) -> None:
         self.begin_closing()
         self.end()
         if self._owns_domain:
@@ -325,13 +263,13 @@ class ManagedQueuePair:
         return self.cause or ConnectionResetError(errno.ECONNRESET, self.reason)
 
     def check_usable(self) -> None:
-        self.runtime.check_caller()
+        self.check_caller()
         if self.state.closed or self.state.ended:
             raise self.unusable()
 
     def unusable(self) -> Exception:
         """Return the error for a call that finds the queue pair closed or ended."""
-        self.runtime.check_caller()
+        self.check_caller()
         if self.state.closed:
             return ClosedResourceError("the connection is closed")
         error = BrokenResourceError(

@@ -12,32 +12,19 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Final
 
-from ..._model.provider import SEGMENTS, Completion, Operation
-from .queue_pair import Handler, ManagedQueuePair
+from ..._model.operations import Completion, Operation
+from .dispatching import Handler
+from .queue_pair import ManagedQueuePair
 from .states import State
+from .steps import Step
 
 #: The id of unsignalled requests. They complete only by failing, which ends the queue pair.
 _UNSIGNALLED: Final = 0
 
 
-class Step(NamedTuple):
-    """What is posted at once. Only its last request is signalled."""
-
-    last_id: int
-    size: int
-    #: An operation if there is one request, and otherwise what the provider has encoded.
-    payload: Any
-    #: How many of the work's steps must have completed first, to keep its requests in order.
-    after: int = 0
-    #: The same, to keep to the window as well.
-    after_window: int = 0
-    #: Whether only the next step's success confirms this one's: see ``completes_broken_reads``.
-    interim: bool = False
-
-
-class _Queue:
+class Queue:
     def __init__(self, qp: ManagedQueuePair, depth: int) -> None:
         self._qp = qp
         self.depth = depth
@@ -57,10 +44,23 @@ class _Queue:
         self._unsignalled = 0
         self._qp.expected[wr_id] = self._on_completion
 
+    def post_step(self, step: Step, handler: Handler) -> None:
+        self.expect(step.last_id, step.size, handler)
+        try:
+            self._post_step(step)
+        except OSError as error:
+            self._qp.fail(error)
+
+    def _post_step(self, step: Step) -> None:
+        raise NotImplementedError
+
     def _on_completion(self, completion: Completion) -> None:
+        self._complete(completion)
+
+    def _complete(self, completion: Completion) -> None:
         # A queue completes in order, and a completion also frees the unsignalled ones before it.
         count, handler = self._signalled.popleft()
-        if not self._qp.state.failing:
+        if not self._qp.failing:
             self.free += count
         if handler is not None:
             handler(completion)
@@ -76,18 +76,14 @@ class _Queue:
             self.on_room = None
 
 
-class ReceiveQueue(_Queue):
+class ReceiveQueue(Queue):
     """The receive queue, for the program's own receives."""
 
-    def post_step(self, step: Step, handler: Handler) -> None:
-        self.expect(step.last_id, 1, handler)
-        try:
-            self._qp.queue.post_receive(step.last_id, step.payload[SEGMENTS])
-        except OSError as error:
-            self._qp.fail(error)
+    def _post_step(self, step: Step) -> None:
+        self._qp.queue.post_receive(step.last_id, step.payload.segments)
 
 
-class Reservation(_Queue):
+class Reservation(Queue):
     """One client's part of the send queue. The client checks ``free`` before it posts.
 
     Each completion takes time to dispatch. So a request without a handler is signalled only when
@@ -95,9 +91,10 @@ class Reservation(_Queue):
     """
 
     def __init__(self, qp: ManagedQueuePair, depth: int, *, quiet: bool) -> None:
-        super().__init__(qp, depth)
+        Queue.__init__(self, qp, depth)
         self._most_unsignalled = (depth - 1) // 2
         self._quiet = quiet
+        self._starts_unarmed = qp.shape.quiet_sends
         self._waiting = False
 
     def expect(self, wr_id: int, count: int, handler: Handler | None) -> None:
@@ -106,17 +103,17 @@ class Reservation(_Queue):
             qp.busy_senders += 1
             if not self._quiet:
                 self._set_waiting(True)
-                if qp.shape.quiet_sends:
-                    qp.pump.note_unarmed(qp)
-        super().expect(wr_id, count, handler)
+                if self._starts_unarmed:
+                    qp.pump.poller.note_unarmed(qp)
+        Queue.expect(self, wr_id, count, handler)
 
-    def _on_completion(self, completion: Completion) -> None:
+    def _complete(self, completion: Completion) -> None:
         is_last = len(self._signalled) == 1
         if is_last:
             self._qp.busy_senders -= 1
         if self._waiting and (is_last or self._quiet):
             self._set_waiting(False)
-        super()._on_completion(completion)
+        Queue._complete(self, completion)
 
     def _set_waiting(self, waiting: bool) -> None:
         self._waiting = waiting
@@ -133,42 +130,34 @@ class Reservation(_Queue):
         qp.arm()
         return qp.reap()
 
-    def post_step(self, step: Step, handler: Handler) -> None:
-        last_id, size, payload, _, _, interim = step
-        self.expect(last_id, size, handler)
-        try:
-            if size == 1:
-                self._qp.queue.post(last_id, payload, True, interim)
-            else:
-                self._qp.queue.post_chain(payload, interim)
-        except OSError as error:
-            self._qp.fail(error)
+    def _post_step(self, step: Step) -> None:
+        if step.size == 1:
+            self._qp.queue.post(step.last_id, step.payload, True, step.interim)
+        else:
+            self._qp.queue.post_chain(step.payload, step.interim)
 
     def post(self, operation: Operation, handler: Handler | None = None) -> None:
+        wr_id = self._count_one(handler)
         try:
-            if handler is None and self._unsignalled < self._most_unsignalled:
-                self._unsignalled += 1
-                self.free -= 1
-                self._qp.queue.post(_UNSIGNALLED, operation, False)
-            else:
-                self._qp.queue.post(self._expect_one(handler), operation, True)
+            self._qp.queue.post(wr_id, operation, wr_id != _UNSIGNALLED)
         except OSError as error:
             self._qp.fail(error)
 
     def send_inline(
         self, header: bytes, payload: bytes | memoryview, handler: Handler | None = None
     ) -> None:
+        wr_id = self._count_one(handler)
         try:
-            if handler is None and self._unsignalled < self._most_unsignalled:
-                self._unsignalled += 1
-                self.free -= 1
-                self._qp.queue.send_inline(_UNSIGNALLED, header, payload, False)
-            else:
-                self._qp.queue.send_inline(self._expect_one(handler), header, payload, True)
+            self._qp.queue.send_inline(wr_id, header, payload, wr_id != _UNSIGNALLED)
         except OSError as error:
             self._qp.fail(error)
 
-    def _expect_one(self, handler: Handler | None) -> int:
+    def _count_one(self, handler: Handler | None) -> int:
+        """Count a request that is about to be posted, and return its id."""
+        if handler is None and self._unsignalled < self._most_unsignalled:
+            self._unsignalled += 1
+            self.free -= 1
+            return _UNSIGNALLED
         wr_id = self._qp.take_ids(1)
         self.expect(wr_id, 1, handler)
         return wr_id

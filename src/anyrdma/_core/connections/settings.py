@@ -8,6 +8,7 @@ from ..._model.provider import Device, QueueShape
 from ..memory.domain import Domain
 from ..running.runtime import Runtime
 
+_DEFAULTS = Options()
 _DEFAULT_READS = 16
 _DEFAULT_ELEMENTS = 8
 
@@ -25,7 +26,7 @@ def check_settings(
         domain._check_open()
     if options is not None and not isinstance(options, Options):
         raise TypeError(f"options must be an anyrdma.Options, not {options!r}")
-    return default if options is None and default else with_environment(options or Options())
+    return default if options is None and default else with_environment(options or _DEFAULTS)
 
 
 def traffic_of(options: Options) -> Traffic:

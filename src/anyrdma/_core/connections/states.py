@@ -32,7 +32,6 @@ class State(enum.Enum):
     CLOSED = "closed"
 
     def __init__(self, description: str) -> None:
-        # These are read for every message, and an attribute is quicker than a look-up in a set.
         name = self._name_
         self.connecting = name in ("CONNECTING", "FLUSHED")
         self.failing = name in ("FAILING", "CLOSING_AND_FAILING")
@@ -49,8 +48,6 @@ class Trigger(enum.Enum):
     CLOSE = enum.auto()
     DESTROY = enum.auto()
 
-
-OPEN: Final = State.OPEN
 
 #: A trigger that is not listed for a state leaves it as it is.
 TRANSITIONS: Final[dict[State, dict[Trigger, State]]] = {

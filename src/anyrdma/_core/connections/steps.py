@@ -12,46 +12,35 @@ There are three reasons to cut:
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final
 
-from ..._model import provider
-from ..._model.provider import COMPARE_SWAP, FETCH_ADD, LENGTH, OPCODE, READ, RECEIVE
-from .checks import CheckedWork
-from .pages import PageRequests
-from .parts import Part, Parts, parts_of
+from ..._model.operations import COMPARE_SWAP, FETCH_ADD, READ, RECEIVE, Operation
+from .queue_pair import ManagedQueuePair
 
 #: In bytes. A single request may be longer, and is then in flight by itself.
 WINDOW: Final = 8 << 20
 #: In bytes. Such a request is done before a task could wake.
-_SHORT_REQUEST = 1024
-
-_ATOMICS = (COMPARE_SWAP, FETCH_ADD)
-_FETCHES = frozenset({READ, *_ATOMICS})
-_STORES = (
-    provider.WRITE,
-    provider.WRITE_WITH_IMMEDIATE,
-    provider.SEND,
-    provider.SEND_WITH_IMMEDIATE,
-)
-#: Neighbours of which the second must wait. The peer carries out an atomic when it arrives, so
-#: another atomic or a READ can safely follow it.
-_HAZARDS = frozenset(
-    [(fetch, store) for fetch in _FETCHES for store in _STORES]
-    + [(READ, atomic) for atomic in _ATOMICS]
-)
+_SHORT_REQUEST: Final = 1024
 
 
-class Cut(NamedTuple):
-    """Requests of one part that belong to one step."""
+class Step:
+    """What is posted at once. Only its last request is signalled."""
 
-    part: Part
-    start: int
-    end: int
-    #: The bytes that count towards the window.
-    length: int
-    #: Whether all earlier steps must have completed first.
-    waits: bool
+    __slots__ = ("after", "after_window", "interim", "last_id", "length", "payload", "size")
+
+    def __init__(self, after: int) -> None:
+        #: How many of the work's steps must have completed first, to keep its requests in order.
+        self.after = after
+        #: The same, to keep to the window as well.
+        self.after_window = after
+        #: How many requests it has, and how many of their bytes count towards the window.
+        self.size = 0
+        self.length = 0
+        self.last_id = 0
+        #: An operation if there is one request, and otherwise what the provider has encoded.
+        self.payload: Any = []
+        #: Whether only the next step's success confirms this one's: see ``completes_broken_reads``.
+        self.interim = False
 
 
 def longest_step(length: int) -> int:
@@ -60,63 +49,82 @@ def longest_step(length: int) -> int:
     return WINDOW if length <= WINDOW else WINDOW // 2
 
 
-def cut(work: CheckedWork, depth: int) -> Iterator[Sequence[Cut]]:
-    """Yield the steps, each as the cuts that it is made of."""
-    count, opcodes = len(work.requests), work.opcodes
+def _must_wait(previous: int, opcode: int) -> bool:
+    """The peer carries out an atomic when it arrives, so another atomic or a READ may follow it."""
+    if previous == READ:
+        return opcode != READ
+    return previous in (COMPARE_SWAP, FETCH_ADD) and opcode not in (READ, COMPARE_SWAP, FETCH_ADD)
+
+
+def cut(
+    qp: ManagedQueuePair,
+    operations: list[Operation],
+    first_id: int,
+    count: int,
+    length: int,
+    in_doubt: bool,
+) -> list[Step]:
+    """Return the steps of ``count`` requests, which have ``length`` bytes between them.
+
+    :param in_doubt: whether a step's success is certain only once a later one has succeeded
+    """
+    most = qp.send_depth
     # Work that overflows the queue goes in halves too, unless its requests are short. Those gain
     # nothing by it, and fewer steps are cheaper.
-    whole = count <= depth or work.length <= count * _SHORT_REQUEST
-    most = 1 if RECEIVE in opcodes else depth if whole else max(depth // 2, 1)
-    longest = longest_step(work.length)
-    cuts = _cut_parts(work, most, longest)
-    return (
-        _gather(cuts, most, longest) if isinstance(work.requests, Parts) else zip(cuts, strict=True)
-    )
+    if count > most and length > count * _SHORT_REQUEST:
+        most = max(most // 2, 1)
+    steps = _divide(operations, most, longest_step(length))
+
+    # The steps from ``oldest`` on may be in flight together, and have ``in_flight`` bytes.
+    oldest = in_flight = 0
+    for number in range(len(steps)):
+        step = steps[number]
+        in_flight += step.length
+        while oldest < number and (step.after or in_flight > WINDOW):
+            other = steps[oldest]
+            in_flight -= other.length
+            oldest += 1
+        step.after_window = oldest
+        # A step that has to wait acts on the one before it, so it cannot be what confirms that.
+        if in_doubt and number and not step.after:
+            other = steps[number - 1]
+            other.interim = True
+        step.payload = (
+            step.payload[0] if step.size == 1 else qp.queue.encode(first_id, step.payload)
+        )
+        first_id += step.size
+        step.last_id = first_id - 1
+    return steps
 
 
-def _gather(cuts: Iterator[Cut], most: int, longest: int) -> Iterator[list[Cut]]:
-    """Let short parts share a step, since each step's completion costs a wake-up."""
-    step: list[Cut] = []
-    size = length = 0
-    for each in cuts:
-        _, start, end, more, waits = each
-        size, length = size + end - start, length + more
-        if step and (waits or size > most or length > longest):
-            yield step
-            step, size, length = [], end - start, more
-        step.append(each)
-    if step:
-        yield step
-
-
-def _cut_parts(work: CheckedWork, most: int, longest: int) -> Iterator[Cut]:
-    opcodes = work.opcodes
-    by_count_alone = RECEIVE in opcodes or (
-        work.length <= WINDOW and (len(opcodes) == 1 or _FETCHES.isdisjoint(opcodes))
-    )
-    previous = -1
-    for part in parts_of(work.requests):
-        if by_count_alone:
-            for start in range(0, len(part), most):
-                yield Cut(part, start, min(start + most, len(part)), 0, False)
-        elif isinstance(part, PageRequests):
-            size = max(1, min(most, longest // part.length))
-            for start in range(0, len(part), size):
-                end = min(start + size, len(part))
-                waits = (previous, part.opcode) in _HAZARDS
-                previous = part.opcode
-                yield Cut(part, start, end, (end - start) * part.length, waits)
-        else:
-            start, length, waits = 0, 0, False
-            for position, request in enumerate(part):
-                opcode, more = request._operation[OPCODE], request._operation[LENGTH]
-                hazard = opcode != previous and (previous, opcode) in _HAZARDS
-                if position == start:
-                    waits = hazard
-                elif hazard or position - start == most or length + more > longest:
-                    yield Cut(part, start, position, length, waits)
-                    start, length, waits = position, 0, hazard
-                previous = opcode
-                length += more
-            if part:
-                yield Cut(part, start, len(part), length, waits)
+def _divide(operations: list[Operation], most: int, longest: int) -> list[Step]:
+    """Put up to ``most`` requests and ``longest`` bytes in each step."""
+    steps: list[Step] = []
+    step, chain = None, []
+    previous = RECEIVE
+    for operation in operations:
+        # Receives are posted one at a time, and are no part of the window.
+        is_receive = operation.opcode == RECEIVE
+        length = 0 if is_receive else operation.length
+        done = 0
+        while done < operation.count:
+            waits = operation.opcode != previous and _must_wait(previous, operation.opcode)
+            previous = operation.opcode
+            if (
+                step is None
+                or waits
+                or is_receive
+                or step.size == most
+                or step.length + length > longest
+            ):
+                step = Step(len(steps) if waits else 0)
+                chain = step.payload
+                steps.append(step)
+            size = operation.count - done
+            if size > 1:
+                size = max(1, min(size, most - step.size, (longest - step.length) // length))
+            chain.append(operation.pages(done, done + size))
+            step.size += size
+            step.length += size * length
+            done += size
+    return steps

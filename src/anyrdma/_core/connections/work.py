@@ -1,309 +1,98 @@
-"""Posting batches and waiting for them: the table that keeps their memory alive meanwhile."""
+"""Posting work step by step: the table that keeps its memory alive meanwhile."""
 
 from __future__ import annotations
 
-from collections import OrderedDict, deque
-from functools import lru_cache, partial
-from typing import final
-
-from anyio.lowlevel import checkpoint
+from collections import OrderedDict
+from functools import lru_cache
 
 from ..._model.completions import WorkCompletion, WorkStatus
-from ..._model.errors import RdmaError, WorkError
-from ..._model.provider import Completion
-from ..._util.patience import wait_for_peer
+from ..._model.errors import WorkError, busy
+from ..._model.operations import Completion
 from ..._util.signals import Signal, WaitingLine
-from ..running.runtime import Stage
-from .batches import Batch
+from .plans import Plan, Work, plan_work
 from .queue_pair import ManagedQueuePair
-from .queues import ReceiveQueue, Reservation, Step
+from .queues import Queue, ReceiveQueue, Reservation
 from .states import State
 
 # They are immutable, and making one costs as much as posting a request.
-plain_completion = lru_cache(maxsize=64)(WorkCompletion)
+_plain_completion = lru_cache(maxsize=64)(WorkCompletion)
+#: How many steps of long work may run before other tasks get a turn.
+_PROMPT_POLLS = 8
 
 
-@final
-class PendingWork:
-    """Work that has been posted. :meth:`Connection.post` makes it.
+class Run:
+    """One execution of a plan."""
 
-    Its buffers belong to the device until it is done, even if this object is dropped.
-    """
-
-    __slots__ = (
-        "_batch",
-        "_completed",
-        "_done",
-        "_failed",
-        "_last",
-        "_length",
-        "_owner",
-        "_posted",
-        "_signal",
-        "_steps",
-        "_waiters",
-    )
-
-    def __init__(self, owner: WorkQueue, batch: Batch) -> None:
-        assert batch._steps is not None
-        self._owner = owner
-        self._batch = batch
-        self._steps = batch._steps
+    def __init__(self, owner: WorkQueue, plan: Plan, eager: bool) -> None:
+        assert plan.steps is not None
+        self.owner = owner
+        self.plan = plan
+        self.steps = plan.steps
+        #: Whether its caller waits only for it to be posted. That may be the very task that lets
+        #: it complete, so it ignores the window once all the rest fits in the queue.
+        self.eager = eager
         #: How many of the steps have been posted, and how many have completed.
-        self._posted = 0
-        self._completed = 0
-        self._length = 0 if owner.receives else batch._work.length
-        #: The latest completion, if the work is receives.
+        self.posted = 0
+        self.completed = 0
+        self.done = False
+        self.failed = False
+        #: For the call that posts the work. Any number of other tasks may join ``waiters``.
+        self.signal = Signal()
+        self.waiters: WaitingLine | None = None
+        #: If the work is receives: the bytes so far, and the latest completion.
+        self._received = 0
         self._last: Completion | None = None
-        self._done = False
-        self._failed = False
-        #: For the call that posts the work. Any number of tasks may call ``wait``.
-        self._signal = Signal()
-        self._waiters: WaitingLine | None = None
 
-    @property
-    def done(self) -> bool:
-        """Whether the work has completed or failed, so that :meth:`wait` will not block."""
-        return self._done
+    def is_posted(self) -> bool:
+        return self.done or self.posted == len(self.steps)
 
-    async def wait(self) -> WorkCompletion:
-        """Wait for the work to complete. Cancelling loses nothing, and leaves it in flight.
+    def finishes_promptly(self) -> bool:
+        """Poll while that brings something, since each completion may post the next step."""
+        polls = _PROMPT_POLLS
+        while polls and not self.done and self.owner.qp.pump.poll_briefly(self.owner.qp):
+            polls -= 1
+        return self.done
 
-        :raises WorkError: if it failed, or was flushed because the connection broke
-        """
-        qp = self._owner.qp
-        qp.runtime.check_caller()
-        if self._done:
-            await checkpoint()
-        while not self._done:
-            self._waiters = self._waiters or WaitingLine()
-            await self._waiters.wait(lambda signal: qp.pump.wait(signal, qp))
-        return self._result()
-
-    @property
-    def _is_posted(self) -> bool:
-        return self._done or self._posted == len(self._steps)
-
-    @property
-    def _next_step(self) -> Step:
-        return self._steps[self._posted]
-
-    def _result(self) -> WorkCompletion:
-        if self._failed:
+    def result(self) -> WorkCompletion:
+        if self.failed:
             # Made afresh: a stored one would form a cycle that holds the caller's buffers.
-            raise self._owner.error_for(self)
+            raise self._error()
         if self._last is None:
-            return plain_completion(self._length)
+            return _plain_completion(self.plan.length)
         _, _, _, immediate, is_write = self._last
-        return WorkCompletion(self._length, immediate, is_write)
+        return WorkCompletion(self._received, immediate, is_write)
 
-    def _on_step(self, completion: Completion) -> None:
-        self._completed += 1
-        if self._owner.receives:
+    def on_step(self, completion: Completion) -> None:
+        self.completed += 1
+        if self.owner.receives:
             _, _, length, _, _ = self._last = completion
-            self._length += length
-        if self._completed == len(self._steps):
-            self._owner.finish(self)
+            self._received += length
+        if self.completed == len(self.steps):
+            self.owner.finish(self, False)
         else:
-            self._owner.resume(self)
+            self.owner.resume(self)
 
-    def __repr__(self) -> str:
-        state = "in flight" if not self._done else "failed" if self._failed else "done"
-        return f"<PendingWork of {len(self._batch)} requests, {state}>"
-
-
-class WorkQueue:
-    """The program's work on one queue: its receives, or else all its other requests."""
-
-    def __init__(self, qp: ManagedQueuePair, queue: Reservation | ReceiveQueue) -> None:
-        self.qp = qp
-        self.queue = queue
-        self.receives = isinstance(queue, ReceiveQueue)
-        #: Work with steps still to post. It takes turns, a step at a time. The value says whether
-        #: its caller waits only for it to be posted.
-        self.backlog: OrderedDict[PendingWork, bool] = OrderedDict()
-        #: Work that has left the backlog until another of its own steps completes.
-        self._paused: dict[PendingWork, bool] = {}
-        #: All unfinished work. Through it, each buffer is held until the device is done.
-        self._unfinished: dict[PendingWork, None] = {}
-        self._ended_by_close = False
-        queue.on_room = self._advance
-        qp.observe(self._on_state)
-        if not self.receives:
-            qp.runtime.own(self, Stage.WORK)
-
-    @property
-    def posted(self) -> int:
-        return 0 if self.qp.state.ended else self.queue.depth - self.queue.free
-
-    def start(self, batch: Batch, *, eager: bool) -> PendingWork:
-        """Post as much of ``batch`` as there is room for. The rest follows as room is made.
-
-        :param eager: ignore the window once all the rest fits in the queue. The caller of ``post``
-            may be the very task that lets the work complete, so it must not wait for that.
-        """
-        work = self._enter(batch)
-        if work._steps:
-            self.backlog[work] = eager
-            self._advance()
-        else:
-            self.finish(work)
-        return work
-
-    def adopt(self, batch: Batch) -> PendingWork:
-        """Enter a batch of one request that the caller has just posted."""
-        work = self._enter(batch)
-        work._posted = 1
-        self.queue.expect(batch._first_id, 1, work._on_step)
-        return work
-
-    def _enter(self, batch: Batch) -> PendingWork:
-        work = PendingWork(self, batch)
-        batch._running = True
-        for region in batch._work.regions:
-            region._users += 1
-        self._unfinished[work] = None
-        return work
-
-    def _advance(self) -> None:
-        """Post what there is room for."""
-        backlog = self.backlog
-        if self._paused:
-            # Room that other work has made may let eager work overrun its window. Each paused
-            # piece has a step in flight, so there are no more of them than the queue is deep.
-            for work in [work for work, eager in self._paused.items() if eager]:
-                if self._may_overrun(work):
-                    self.resume(work)
-        while backlog:
-            work = next(iter(backlog))
-            step = work._next_step
-            if work._completed < step.after_window and not (
-                backlog[work] and self._may_overrun(work)
-            ):
-                self._paused[work] = backlog.pop(work)
-                continue
-            if step.size > self.queue.free:
-                return
-            work._posted += 1
-            if work._posted < len(work._steps):
-                backlog.move_to_end(work)
-            else:
-                del backlog[work]
-                work._signal.notify()
-            self.queue.post_step(step, work._on_step)
-
-    def _may_overrun(self, work: PendingWork) -> bool:
-        step = work._next_step
-        rest = step.size + work._steps[-1].last_id - step.last_id
-        return work._completed >= step.after and rest <= self.queue.free
-
-    def resume(self, work: PendingWork) -> None:
-        """Put paused work back in the backlog, which the queue is about to advance."""
-        if work in self._paused:
-            self.backlog[work] = self._paused.pop(work)
-
-    def finish(self, work: PendingWork, *, failed: bool = False) -> None:
-        del self._unfinished[work]
-        batch = work._batch
-        batch._running = False
-        for region in batch._work.regions:
-            region._users -= 1
-            if region._domain is None and not region._users:
-                self.qp.domain._release_now(region)
-        work._failed = failed
-        work._done = True
-        work._signal.notify()
-        if work._waiters is not None:
-            work._waiters.notify_all()
-
-    async def abandon(self, work: PendingWork, reason: BaseException) -> None:
-        """Post no more of ``work``, and return only when the device is done with it."""
-        qp = self.qp
-        if isinstance(reason, KeyboardInterrupt):
-            qp.interrupt(reason)
-            return
-        if not work._is_posted:
-            self.backlog.pop(work, None)
-            self._paused.pop(work, None)
-            work._steps = work._steps[: work._posted]
-            if work._completed == work._posted:
-                self.finish(work)
-            self._advance()
-
-        if self.receives:
-            # Even a receive that has just completed has taken a message that nobody will see.
-            if work._posted:
-                qp.end(
-                    RdmaError(
-                        "a posted receive was cancelled, and cannot be recalled; to wait with "
-                        "a timeout, use post() and cancel PendingWork.wait()"
-                    )
-                )
-            return
-        try:
-            wait = partial(qp.pump.wait, work._signal, qp)
-            await wait_for_peer(qp, qp.options.close_timeout, lambda: work._done, wait, shield=True)
-        finally:
-            # asyncio's Task.cancel() goes through the shield, and ends up here too.
-            if not work._done:
-                qp.end(
-                    RdmaError(
-                        "work was cancelled and did not finish in time (see "
-                        "Options.close_timeout), so the connection was aborted to free its buffers"
-                    )
-                )
-
-    async def aclose(self) -> None:
-        """Let what is unfinished finish, and end the queue pair if that outlasts its timeout."""
-        qp = self.qp
-        if qp.state.ended or not self._unfinished:
-            return
-        left = deque(self._unfinished)
-
-        def done() -> bool:
-            while left and left[0]._done:
-                left.popleft()
-            return not left
-
-        if not await wait_for_peer(
-            qp, qp.options.close_timeout, done, lambda: qp.pump.wait(left[0]._signal, qp)
-        ):
-            qp.give_up_closing()
-
-    def _abort(self) -> None:
-        """Do nothing: the work ends with its queue pair."""
-
-    def _on_state(self, state: State) -> None:
-        if not state.ended:
-            return
-        self.qp.runtime.disown(self)
-        self.backlog.clear()
-        self._paused.clear()
-        for work in list(self._unfinished):
-            self._ended_by_close = state.closed
-            self.finish(work, failed=True)
-
-    def error_for(self, work: PendingWork) -> Exception:
-        qp, batch = self.qp, work._batch
-        requests, cause = batch._work.requests, qp.cause
+    def _error(self) -> Exception:
+        qp, plan = self.owner.qp, self.plan
+        cause = qp.cause
         if isinstance(cause, WorkError) and qp.failed_id is not None:
-            position = qp.failed_id - batch._first_id
-            if 0 <= position < len(requests):
-                request = requests[position]
-                which = f" (number {position} of {len(requests)})" if len(requests) > 1 else ""
+            position = qp.failed_id - plan.first_id
+            if 0 <= position < plan.count:
+                request = plan.request_at(position)
+                which = f" (number {position} of {plan.count})" if plan.count > 1 else ""
                 return WorkError(
                     f"{request!r}{which} failed with {cause}",
                     cause.status,
                     request,
                     vendor_error=cause.vendor_error,
                 )
-        if self._ended_by_close:
+        if self.owner.ended_by_close:
             return qp.unusable()
 
-        confirmed = list(work._steps[: work._completed])
+        confirmed = self.steps[: self.completed]
         if confirmed and confirmed[-1].interim:
             confirmed.pop()
-        request = requests[sum(step.size for step in confirmed)]
+        request = plan.request_at(sum([step.size for step in confirmed]))
         error = WorkError(
             f"{request!r} was flushed (WR_FLUSH_ERR), because the connection with "
             f"{qp.remote_address} ended: {qp.reason}",
@@ -312,3 +101,167 @@ class WorkQueue:
         )
         error.__cause__ = cause
         return error
+
+
+class WorkQueue:
+    """The program's work on one queue: its receives, or else all its other requests."""
+
+    def __init__(self, qp: ManagedQueuePair, queue: Queue) -> None:
+        self.qp = qp
+        self.queue = queue
+        self.receives = isinstance(queue, ReceiveQueue)
+        #: Work with steps still to post. It takes turns, a step at a time.
+        self.backlog: OrderedDict[Run, None] = OrderedDict()
+        #: Work that has left the backlog until another of its own steps completes.
+        self._paused: dict[Run, None] = {}
+        #: All unfinished work. Through it, each buffer is held until the device is done.
+        self.unfinished: dict[Run, None] = {}
+        self.ended_by_close = False
+        queue.on_room = self.advance
+        qp.observe(self._on_state)
+
+    @property
+    def posted(self) -> int:
+        return 0 if self.qp.state.ended else self.queue.depth - self.queue.free
+
+    def start(self, plan: Plan, eager: bool) -> Run:
+        """Post as much of ``plan`` as there is room for. The rest follows as room is made."""
+        if plan.running:
+            raise busy("the batch is running already; wait for it, or make a second one")
+        run = Run(self, plan, eager)
+        plan.running = True
+        for region in plan.regions:
+            region._users += 1
+        self.unfinished[run] = None
+        if not run.steps:
+            self.finish(run, False)
+        elif self.backlog or len(run.steps) > 1 or not self._post_next(run):
+            self.backlog[run] = None
+            self.advance()
+        return run
+
+    def advance(self) -> None:
+        """Post what there is room for."""
+        backlog = self.backlog
+        if self._paused:
+            # Room that other work has made may let eager work overrun its window. Each paused
+            # piece has a step in flight, so there are no more of them than the queue is deep.
+            for run in list(self._paused):
+                if self._may_overrun(run):
+                    self.resume(run)
+        while backlog:
+            run = next(iter(backlog))
+            step = run.steps[run.posted]
+            if run.completed < step.after_window and not self._may_overrun(run):
+                self._paused[run] = backlog.pop(run)
+                continue
+            if step.size > self.queue.free:
+                return
+            if run.posted + 1 < len(run.steps):
+                backlog.move_to_end(run)
+            else:
+                del backlog[run]
+            self._post_next(run)
+
+    def _post_next(self, run: Run) -> bool:
+        """Post the next step, if there is room for it."""
+        step = run.steps[run.posted]
+        if step.size > self.queue.free:
+            return False
+        run.posted += 1
+        if run.posted == len(run.steps):
+            run.signal.notify()
+        self.queue.post_step(step, run.on_step)
+        return True
+
+    def _may_overrun(self, run: Run) -> bool:
+        step = run.steps[run.posted]
+        rest = step.size + run.steps[-1].last_id - step.last_id
+        return run.eager and run.completed >= step.after and rest <= self.queue.free
+
+    def resume(self, run: Run) -> None:
+        """Put paused work back in the backlog, which the queue is about to advance."""
+        if run in self._paused:
+            self.backlog[run] = self._paused.pop(run)
+
+    def cut_short(self, run: Run) -> None:
+        """Post no more of ``run``."""
+        if not run.is_posted():
+            self.backlog.pop(run, None)
+            self._paused.pop(run, None)
+            run.steps = run.steps[: run.posted]
+            if run.completed == run.posted:
+                self.finish(run, False)
+            self.advance()
+
+    def finish(self, run: Run, failed: bool) -> None:
+        del self.unfinished[run]
+        run.plan.running = False
+        for region in run.plan.regions:
+            region._users -= 1
+            if region._domain is None and not region._users:
+                self.qp.domain._release_now(region)
+        run.failed = failed
+        run.done = True
+        run.signal.notify()
+        if run.waiters is not None:
+            run.waiters.notify_all()
+
+    def _on_state(self, state: State) -> None:
+        if state.ended:
+            self.backlog.clear()
+            self._paused.clear()
+            for run in list(self.unfinished):
+                self.ended_by_close = state.closed
+                self.finish(run, True)
+
+
+class WorkQueues:
+    """A connection's two queues, and the rules for what may go on each.
+
+    :param receives: None where the receive queues at both ends are a stream's
+    :param has_inbox: whether the connection posts its own receives
+    """
+
+    def __init__(
+        self, qp: ManagedQueuePair, sends: Reservation, receives: Queue | None, has_inbox: bool
+    ) -> None:
+        self._qp = qp
+        self.sends = WorkQueue(qp, sends)
+        self.receives = None if receives is None else WorkQueue(qp, receives)
+        self._has_inbox = has_inbox
+
+    def plan(self, work: Work) -> Plan:
+        """Check work that is about to start. Encode it too, unless its READs need second keys."""
+        if not self._qp.is_open:
+            self._qp.check_usable()
+        plan = plan_work(self._qp, work)
+        self._queue_for(plan)
+        if plan.steps is None and not plan.sinks():
+            plan.encode([])
+        return plan
+
+    def start(self, plan: Plan, eager: bool) -> Run:
+        try:
+            return self._queue_for(plan).start(plan, eager)
+        except KeyboardInterrupt as error:
+            self._qp.interrupt(error)
+            raise
+
+    def _queue_for(self, plan: Plan) -> WorkQueue:
+        if self.receives is None:
+            if not plan.is_one_sided():
+                raise RuntimeError(
+                    "a stream's connection is for READ, WRITE and atomics only; "
+                    "SENDs, receives and immediates would corrupt the stream"
+                )
+        elif plan.has_receives():
+            if self._has_inbox:
+                raise RuntimeError(
+                    "this connection posts its own receives (Options.receive_buffers), "
+                    "so use receive(), or set that option to 0"
+                )
+            return self.receives
+        if not self._qp.is_open and self._qp.state.connecting:
+            raise RuntimeError("only receives can be posted before the connection is made")
+        return self.sends

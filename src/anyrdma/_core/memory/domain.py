@@ -67,7 +67,7 @@ class Domain(AsyncResource):
         self._users: set[_User] = set()
         self._threads = 0
         self._closed = False
-        runtime.own(self, Stage.DOMAINS)
+        runtime.own(self, Stage.DOMAINS, self._abort)
 
     async def register(self, buffer: Buffer, access: Access = Access.NONE) -> MemoryRegion:
         """Register any contiguous buffer, or a tensor in the host's or CUDA's memory, in place.
@@ -303,3 +303,11 @@ class Domain(AsyncResource):
     def __repr__(self) -> str:
         state = "closed" if self._closed else f"{len(self._regions)} regions"
         return f"<Domain on {self._device.name}, {state}>"
+
+
+def home_of(domain: Domain) -> tuple[Runtime, Reactor]:
+    return domain._runtime, domain._reactor
+
+
+def is_closed(domain: Domain) -> bool:
+    return domain._closed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from operator import index
-from typing import TYPE_CHECKING, final
+from typing import TypeVar, final
 
 from anyio import ClosedResourceError
 from anyio.abc import AsyncResource
@@ -12,19 +12,21 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.errors import busy
 from ..._model.flags import Access
-from ..._model.provider import Registration, Segment
-from ..._model.remote_region import RemoteMemoryRegion, out_of_bounds
+from ..._model.operations import Segment, new_segment
+from ..._model.provider import Registration
+from ..._model.remote_region import RemoteMemoryRegion, length_within
 from .kinds import Memory
 
-if TYPE_CHECKING:
-    pass
+_ElementT = TypeVar("_ElementT", bound="Element")
 
 
-class _Element:
-    __slots__ = ("_region", "_segment")
+class Element:
+    __slots__ = ("_address", "_length", "_lkey", "_region")
 
     _region: MemoryRegion
-    _segment: Segment
+    _address: int
+    _length: int
+    _lkey: int
 
     @property
     def region(self) -> MemoryRegion:
@@ -34,35 +36,74 @@ class _Element:
     @property
     def offset(self) -> int:
         """Where it starts in the region, in bytes."""
-        address, _, _ = self._segment
-        return address - self._region._address
+        return self._address - self._region._address
 
     @property
     def length(self) -> int:
         """Its size in bytes."""
-        _, length, _ = self._segment
-        return length
+        return self._length
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} offset={self.offset} length={self.length}>"
 
 
-@final
-class GatherElement(_Element):
+class GatherElement(Element):
     """Part of a region, as a source. :meth:`MemoryRegion.gather` makes it."""
 
     __slots__ = ()
 
 
-@final
-class ScatterElement(_Element):
+class ScatterElement(Element):
     """Part of a region, as a destination. :meth:`MemoryRegion.scatter` makes it."""
 
     __slots__ = ()
 
 
+def segment_of(element: Element) -> Segment:
+    return new_segment(element._address, element._length, element._lkey)
+
+
+class Sliceable:
+    """The part of a ``MemoryRegion`` that every request uses."""
+
+    def __init__(
+        self, address: int, length: int, lkey: int, writable: bool, domain: object
+    ) -> None:
+        self._address = address
+        self._length = length
+        self._lkey = lkey
+        self._writable = writable
+        #: None once the region is closed.
+        self._domain: object | None = domain
+        #: How many pieces of posted work use the region.
+        self._users = 0
+
+    def gather(self, offset: int = 0, length: int | None = None) -> GatherElement:
+        """Return ``length`` bytes from ``offset``, or the rest, as a source."""
+        return self._place(GatherElement.__new__(GatherElement), "gather", offset, length)
+
+    def scatter(self, offset: int = 0, length: int | None = None) -> ScatterElement:
+        """Return ``length`` bytes from ``offset``, or the rest, as a destination."""
+        if not self._writable:
+            raise self._not_writable("scatter")
+        return self._place(ScatterElement.__new__(ScatterElement), "scatter", offset, length)
+
+    def _place(self, element: _ElementT, call: str, offset: int, length: int | None) -> _ElementT:
+        if type(offset) is not int:
+            offset = index(offset)
+        element._length = length_within(call, self._length, offset, length)
+        start = offset
+        element._address = self._address + start
+        element._lkey = self._lkey
+        element._region = self  # type: ignore[assignment]
+        return element
+
+    def _not_writable(self, call: str) -> ValueError:
+        raise NotImplementedError
+
+
 @final
-class MemoryRegion(AsyncResource):
+class MemoryRegion(Sliceable, AsyncResource):
     """A registered buffer. ``register``, on a connection or a domain, makes it.
 
     The region holds its buffer until it is closed, by itself or with its domain.
@@ -76,20 +117,13 @@ class MemoryRegion(AsyncResource):
         domain: object,
         release: Callable[[MemoryRegion], Awaitable[None]],
     ) -> None:
+        writable = Access.LOCAL_WRITE in access
+        super().__init__(registration.address, memory.length, registration.lkey, writable, domain)
         self._memory = memory
-        self._length = memory.length
-        self._writable = Access.LOCAL_WRITE in access
         self._access = access
         self._registration = registration
-        self._address = registration.address
-        self._lkey = registration.lkey
         self._rkey = registration.rkey
         self._release = release
-        #: None once the region is closed, so that one comparison shows whether a request's region
-        #: is open and in the right domain.
-        self._domain: object | None = domain
-        #: How many pieces of posted work use the region.
-        self._users = 0
         #: The registration that READs land in, where they need more rights than this one has.
         self._read_sink: Registration | None = None
 
@@ -123,34 +157,6 @@ class MemoryRegion(AsyncResource):
         """What a peer needs to reach this memory, with the rights that were registered."""
         self._check_open()
         return RemoteMemoryRegion(self._address, self._length, self._rkey)
-
-    # These two and sub_region run once a request, so each has the bounds check written out.
-
-    def gather(self, offset: int = 0, length: int | None = None) -> GatherElement:
-        """Return ``length`` bytes from ``offset``, or the rest, as a source."""
-        offset = index(offset)
-        rest = self._length - offset
-        length = rest if length is None else index(length)
-        if offset < 0 or not 0 <= length <= rest:
-            raise out_of_bounds("gather", offset, length, self._length)
-        element = GatherElement()
-        element._region = self
-        element._segment = (self._address + offset, length, self._lkey)
-        return element
-
-    def scatter(self, offset: int = 0, length: int | None = None) -> ScatterElement:
-        """Return ``length`` bytes from ``offset``, or the rest, as a destination."""
-        if not self._writable:
-            raise self._not_writable("scatter")
-        offset = index(offset)
-        rest = self._length - offset
-        length = rest if length is None else index(length)
-        if offset < 0 or not 0 <= length <= rest:
-            raise out_of_bounds("scatter", offset, length, self._length)
-        element = ScatterElement()
-        element._region = self
-        element._segment = (self._address + offset, length, self._lkey)
-        return element
 
     async def aclose(self) -> None:
         """Revoke the key and let go of the buffer.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import select
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +11,7 @@ from anyio.abc import TaskGroup
 from ..._model.errors import ConnectionRejectedError, WorkError, unexpected
 from ..._model.provider import Channel, Link, LinkChange, LinkEvent, Listener, ProviderKind
 from ..._util.peer_log import logger
+from ..._util.timers import Timers
 from .event_loop import EventLoop
 from .pump import Pump
 
@@ -22,18 +22,22 @@ _SPARE_FETCHES = 20
 
 
 class Reactor:
-    def __init__(self, kind: ProviderKind, loop: EventLoop, tasks: TaskGroup, spin: float) -> None:
+    def __init__(
+        self, kind: ProviderKind, loop: EventLoop, tasks: TaskGroup, timers: Timers, spin: float
+    ) -> None:
         self.kind = kind
         self.provider = provider = kind.open()
         #: Who hears of each link and listener.
         self.routes: dict[Link | Listener, Callable[[LinkEvent], None]] = {}
         self._loop = loop
         self._tasks = tasks
+        self._timers = timers
         self._spin = spin
         self._pumps: dict[Channel, Pump] = {}
         self._caught_up_at = -math.inf
         try:
-            self.pump_for(provider.channel)
+            #: The pump that brings the news of links.
+            self.pump = self.pump_for(provider.channel)
         except BaseException:
             provider.close()
             raise
@@ -41,7 +45,7 @@ class Reactor:
     def pump_for(self, channel: Channel) -> Pump:
         pump = self._pumps.get(channel)
         if pump is None:
-            pump = Pump(self._loop, self._tasks, channel, self._spin, self._route)
+            pump = Pump(self._loop, self._tasks, self._timers, channel, self._spin, self._route)
             self._pumps[channel] = pump
         return pump
 
@@ -49,14 +53,9 @@ class Reactor:
         """Dispatch all that had arrived by ``moment``. No handler of news may call this."""
         if self._caught_up_at >= moment:
             return
-        for channel, pump in list(self._pumps.items()):
-            readable = select.poll()
-            readable.register(channel.fileno(), select.POLLIN)
+        for pump in list(self._pumps.values()):
             # A busy channel is never empty, but its links take turns.
-            for _ in range(len(self.routes) // _LINKS_PER_FETCH + _SPARE_FETCHES):
-                if not readable.poll(0):
-                    break
-                pump._serve()
+            pump.sleepers.catch_up(len(self.routes) // _LINKS_PER_FETCH + _SPARE_FETCHES)
         self._caught_up_at = self._loop.time()
 
     def release(self, link: Link | Listener) -> None:
@@ -113,5 +112,5 @@ class Reactor:
         for link in list(self.routes):
             self.release(link)
         for pump in self._pumps.values():
-            pump.close()
+            pump.sleepers.close()
         self.provider.close()

@@ -6,7 +6,7 @@ import enum
 import time
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -19,7 +19,7 @@ from ..._util.budget import BufferBudget
 from ..._util.forking import refuse_inherited, tell_of_forks
 from ..._util.peer_log import PeerLog
 from ..._util.timers import Timers
-from .event_loop import EventLoop
+from .event_loop import current_token, running_loop
 from .reactor import Reactor
 from .threads import ThreadJobs
 
@@ -33,33 +33,16 @@ _REMEDY = "open a fabric in each, or hand the call to its own loop with anyio.fr
 class Resource(Protocol):
     async def aclose(self) -> None: ...
 
-    def _abort(self) -> None:
-        """Close at once. Being synchronous, this is the step that no cancellation can skip."""
 
-
-async def close_after_block(resource: Resource, error: BaseException | None) -> None:
+async def close_after_block(
+    resource: Resource, abort: Callable[[], None], error: BaseException | None
+) -> None:
     """Close at the end of an ``async with`` block that raised ``error``, if anything."""
     # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
     if isinstance(error, KeyboardInterrupt):
-        resource._abort()
+        abort()
     else:
         await resource.aclose()
-
-
-def _running_loop() -> EventLoop:
-    # Each of the two modules imports its own library, and trio may not be installed.
-    if anyio.get_cancelled_exc_class().__module__.startswith("trio"):
-        from .on_trio import running_loop
-    else:
-        from .on_asyncio import running_loop
-    return running_loop()
-
-
-def _current_token() -> object:
-    try:
-        return anyio.lowlevel.current_token()
-    except anyio.NoEventLoopError:
-        return None
 
 
 class _ClosedWithItsLoopError(anyio.ClosedResourceError, RuntimeError):
@@ -82,7 +65,7 @@ class Runtime:
 
     def __init__(self, tasks: TaskGroup, provider: str, spin: float) -> None:
         self.provider = provider
-        self.loop = _running_loop()
+        self.loop = running_loop()
         self.timers = Timers(self.loop.time)
         self.buffer_budget = BufferBudget()
         self.threads = ThreadJobs(self.loop, tasks)
@@ -93,11 +76,11 @@ class Runtime:
         #: Whether the log has been told why ``auto`` took ``soft``.
         self.explained_fallback = False
         self._ended = False
-        self._token = _current_token()
+        self._token = current_token()
         self._tasks = tasks
         self._spin = spin
         self._reactors: dict[ProviderKind, Reactor] = {}
-        self._resources: dict[Resource, Stage] = {}
+        self._resources: dict[Resource, tuple[Stage, Callable[[], None] | None]] = {}
         self._dropped: deque[tuple[float, Resource]] = deque()
         tasks.start_soon(self.timers.run, name="anyrdma timers")
         tell_of_forks(self)
@@ -111,17 +94,14 @@ class Runtime:
             reactor.after_fork()
 
     def check_caller(self) -> None:
-        """Refuse a call from another process, thread or event loop, before it can do harm.
-
-        The hottest paths make the first comparison themselves, and call this only if it fails.
-        """
-        if self.loop.identify() == self.loop.identity:
+        """Refuse a call from another process, thread or event loop, before it can do harm."""
+        if self.loop.identify() == self.loop.identity or self.loop.is_between_runs():
             return
         if self.inherited:
             refuse_inherited()
         if not self._ended:
             raise RuntimeError(f"{_ANOTHER_LOOP}; {_REMEDY}")
-        if _current_token() != self._token:
+        if current_token() != self._token:
             raise _ClosedWithItsLoopError(f"{_ANOTHER_LOOP}, and is closed; open a new one here")
 
     def check_closer(self) -> None:
@@ -139,11 +119,14 @@ class Runtime:
         self.check_open()
         if kind not in self._reactors:
             with explaining_shortage(f"cannot open the {kind.name} provider"):
-                self._reactors[kind] = Reactor(kind, self.loop, self._tasks, self._spin)
+                self._reactors[kind] = Reactor(
+                    kind, self.loop, self._tasks, self.timers, self._spin
+                )
         return self._reactors[kind]
 
-    def own(self, resource: Resource, stage: Stage) -> None:
-        self._resources[resource] = stage
+    def own(self, resource: Resource, stage: Stage, abort: Callable[[], None] | None) -> None:
+        """:param abort: closes at once. Being synchronous, it is what no cancellation can skip."""
+        self._resources[resource] = stage, abort
 
     def warn_of_leaks(self) -> None:
         """Warn of what was dropped long ago. Public methods call this directly, for the stack."""
@@ -162,8 +145,8 @@ class Runtime:
     def disown(self, resource: Resource) -> None:
         self._resources.pop(resource, None)
 
-    def _in_stage(self, stage: Stage) -> list[Resource]:
-        return [resource for resource, its in self._resources.items() if its is stage]
+    def _in_stage(self, stage: Stage) -> dict[Resource, Callable[[], None] | None]:
+        return {each: abort for each, (its, abort) in self._resources.items() if its is stage}
 
     async def _close_gracefully(self) -> None:
         self.closed = True
@@ -177,8 +160,8 @@ class Runtime:
         self.closed = True
         try:
             for stage in Stage:
-                for resource in self._in_stage(stage):
-                    resource._abort()
+                for abort in filter(None, self._in_stage(stage).values()):
+                    abort()
         finally:
             self.timers.stop()
             for reactor in self._reactors.values():

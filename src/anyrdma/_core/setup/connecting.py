@@ -17,6 +17,7 @@ from ..._model.options import Options
 from ..._model.provider import Link, LinkChange, LinkEvent
 from ..._util.buffers import flat_view
 from ..._util.interfaces import Host
+from ..._util.interrupts import defers_ctrl_c
 from ..._util.patience import Countdown
 from ..._util.signals import Signal
 from ..connections.connection import Connection
@@ -86,9 +87,6 @@ class _Resolution:
         self.signal.notify()
 
     async def aclose(self) -> None:
-        self._abort()
-
-    def _abort(self) -> None:
         self.signal.notify()
 
 
@@ -132,6 +130,7 @@ async def ways_to(host: Host, port: int, local_host: Host | None) -> list[Way]:
     return ways
 
 
+@defers_ctrl_c
 async def find_route(
     runtime: Runtime, reactor: Reactor, way: Way, options: Options, domain: Domain | None
 ) -> Link:
@@ -145,13 +144,13 @@ async def find_route(
         device = None if domain is None else domain._device
         link = reactor.provider.resolve(address, source, device, traffic_of(options))
         reactor.routes[link] = resolution.on_event
-        runtime.own(resolution, Stage.LISTENERS)
+        runtime.own(resolution, Stage.LISTENERS, resolution.signal.notify)
         countdown = Countdown(
             runtime.timers, reactor, options.connect_timeout, resolution.signal.notify
         )
         try:
             with woken_by_closing(domain, resolution.signal):
-                await resolution.signal.wait()
+                await reactor.pump.wait(resolution.signal)
             runtime.check_open()
             if resolution.event is None:
                 raise _timed_out(options)

@@ -136,7 +136,7 @@ class ListeningPort:
         listener, reactor = next(iter(self._listeners.items()))
         self.address = listener.local_address
         self.provider = reactor.provider.name
-        runtime.own(self, Stage.LISTENERS)
+        runtime.own(self, Stage.LISTENERS, self.abort)
         _open_ports.add(self)
         if domain is not None:
             domain._users.add(self)
@@ -204,7 +204,7 @@ class ListeningPort:
             self._runtime.timers.call_later(self._pause, self._regulate)
         elif event.link in self._listeners:
             self.error = event.error or OSError("the listener's device has gone")
-            self._abort()
+            self.abort()
         else:
             self._on_peer_event(reactor, cast(Link, event.link), event)
             self._regulate()
@@ -267,13 +267,13 @@ class ListeningPort:
 
     async def aclose(self) -> None:
         self._runtime.check_closer()
-        self._abort()
+        self.abort()
         await checkpoint()
 
     def end(self, cause: BaseException) -> None:
         """Close, since the domain has."""
         self._why_closed = f"the listener is closed, since {cause}"
-        self._abort()
+        self.abort()
 
     def note_dropped(self) -> None:
         if not self.closed:
@@ -282,7 +282,7 @@ class ListeningPort:
     def __str__(self) -> str:
         return f"listener on {self.address}"
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         if self.closed or self._runtime.inherited:
             return
         self.closed = True

@@ -1,10 +1,5 @@
-"""Constants of the C headers, and the structures that are built or read per message.
+"""Constants of the C headers, and the layouts of the structures that every message uses."""
 
-Those go through ``struct``, since one ``pack_into`` costs less than two assignments through cffi.
-``L`` stands for every 64-bit member and pointer, because it converts faster than ``Q``.
-"""
-
-from struct import Struct
 from typing import Final
 
 IBV_TRANSPORT_IB: Final = 0
@@ -79,17 +74,35 @@ RDMA_OPTION_ID_ACK_TIMEOUT: Final = 3
 RDMA_OPTION_IB: Final = 1
 RDMA_OPTION_IB_PATH: Final = 1
 
-#: ibv_sge: addr, length, lkey.
-SGE: Final = Struct("LII")
-#: ibv_send_wr: wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data, remote_addr, rkey.
-SEND_WR: Final = Struct("LLLiiIILI76x")
-#: ibv_send_wr: the same up to send_flags, then remote_addr, compare_add, swap, rkey.
-ATOMIC_WR: Final = Struct("LLLiiI4xLLLI60x")
-#: ibv_recv_wr: wr_id, next, sg_list, num_sge.
-RECV_WR: Final = Struct("LLLi4x")
-#: ibv_wc: wr_id, status, opcode, byte_len, imm_data, wc_flags.
-WC: Final = Struct("LII4xII8xI8x")
+SIZES: Final = {"ibv_sge": 16, "ibv_send_wr": 128, "ibv_recv_wr": 32, "ibv_wc": 48}
+_REQUEST: Final = {"wr_id": (0, 8), "next": (8, 8), "sg_list": (16, 8), "num_sge": (24, 4)}
+#: The offset and the size, in bytes, of each member that ``data_path.py`` reads or writes.
+MEMBERS: Final = {
+    "ibv_sge": {"addr": (0, 8), "length": (8, 4), "lkey": (12, 4)},
+    "ibv_recv_wr": _REQUEST,
+    "ibv_send_wr": {
+        **_REQUEST,
+        "opcode": (28, 4),
+        "send_flags": (32, 4),
+        "imm_data": (36, 4),
+        "wr.atomic.remote_addr": (40, 8),  # And wr.rdma.remote_addr.
+        "wr.rdma.rkey": (48, 4),
+        "wr.atomic.compare_add": (48, 8),
+        "wr.atomic.swap": (56, 8),
+        "wr.atomic.rkey": (64, 4),
+    },
+    "ibv_wc": {
+        "wr_id": (0, 8),
+        "status": (8, 4),
+        "opcode": (12, 4),
+        "vendor_err": (16, 4),
+        "byte_len": (20, 4),
+        "imm_data": (24, 4),
+        "wc_flags": (36, 4),
+    },
+}
 
-#: A request followed by its one element.
-SEND_WR_AND_SGE: Final = Struct(SEND_WR.format + SGE.format)
-RECV_WR_AND_SGE: Final = Struct(RECV_WR.format + SGE.format)
+
+def places(struct: str) -> list[int]:
+    """Return where each member is, if the structure is seen as an array of that member's type."""
+    return [offset // size for offset, size in MEMBERS[struct].values()]

@@ -15,8 +15,8 @@ from . import abi, receiving
 from . import extended as extended_api
 from .completion_queue import CompletionQueue
 from .connection_manager import CmId
+from .data_path import Poster
 from .failures import pinning_failed, post_failed
-from .fast_path import FastPath
 from .ledger import Ledger
 from .library import load
 from .local_memory import Memory, spans_of
@@ -84,7 +84,7 @@ class QueuePair(SendTarget, Sender):
         #: The most spans in one request.
         self.elements = unsigned("elements", elements, 31)
         self._cm_id = cm_id
-        self._fast: FastPath | None = None
+        self._poster: Poster | None = None
         self._sends = Ledger(self.send_depth, ordered=True)
         self._receives = Ledger(self.receive_depth, ordered=False)
         parts = [part for part in (send_cq, self.receive_cq, srq, domain, cm_id) if part]
@@ -150,8 +150,8 @@ class QueuePair(SendTarget, Sender):
 
         While a window is bound through it, it is flushed instead, and destroyed after the window.
         """
-        if self._fast is not None:
-            self._fast.disable(self._refuse)
+        if self._poster is not None:
+            self._poster.disable(self._refuse)
         self._save_shared_receives()
         if self._children:
             # A bound window puts off the destruction, but traffic must stop now.
@@ -166,11 +166,11 @@ class QueuePair(SendTarget, Sender):
     def _queue_pair(self) -> QueuePair:
         return self
 
-    def _fast_path(self) -> FastPath:
+    def _provider_poster(self) -> Poster:
         """Return the provider's way to post, which cannot be mixed with the public one."""
-        if self._fast is None:
-            self._fast = FastPath(self.domain, self._pointer, self.elements, self.max_inline)
-        return self._fast
+        address = load().address_of(self._pointer)
+        self._poster = Poster(self.domain, address, self.elements, self.max_inline)
+        return self._poster
 
     def _create(self, attributes: Any) -> Any:
         ffi, verbs, cm = load()

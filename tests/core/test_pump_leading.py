@@ -1,10 +1,10 @@
-"""Who serves the channel on trio: a task that waits anyway, or else the background task."""
+"""Who serves the channel: a task that waits anyway, or else the background task."""
 
 import pytest
 from anyio import wait_all_tasks_blocked
 from core.pump_rig import open_rig, until
 
-pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["trio"])]
+pytestmark = pytest.mark.anyio
 BACKGROUND = "anyrdma pump"
 
 
@@ -57,8 +57,8 @@ async def test_a_signal_wakes_its_leader_and_its_other_waiters():
         source = rig.source(1)
         waiters = [await rig.asleep(source) for _ in range(3)]
         source.signal.notify()
-        await wait_all_tasks_blocked()
-        assert [waiter.ended for waiter in waiters] == [True] * 3
+        for waiter in waiters:
+            await waiter.join()
 
 
 async def test_the_signal_of_a_former_leader_does_not_wake_the_present_one():

@@ -1,8 +1,4 @@
-"""The registered memory that messages are sent from when they are too long to go inline.
-
-Messages are laid end to end in a buffer until the next one does not fit. The buffer is then *full*,
-and is free again once the next message, which is signalled, has completed.
-"""
+"""The two ways to send messages that are too long to go directly, each with bounded memory."""
 
 from __future__ import annotations
 
@@ -10,10 +6,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Final
 
-from .._core.connections.queue_pair import Handler
+from .._core.connections.dispatching import Handler
 from .._core.connections.queues import Reservation
-from .._model.provider import SEND, Completion
-from .byte_queue import Chunk
+from .._model.operations import SEND, Completion, simple_operation
+from .byte_queue import Chunk, joined
 from .pool import BufferPool, MessageBuffer
 from .sizes import DATA_OFFSET
 from .wire import HEADER_SIZE
@@ -24,9 +20,18 @@ NO_ROOM: Final = -1
 #: Buffers grow to hold this many of the message that outgrew them, and at least this much.
 _MESSAGES_PER_BUFFER: Final = 4
 _LEAST_GROWTH: Final = 32 * 1024
+#: Inline, one message in every 4 MiB is signalled, and at most three of those are in flight.
+_BYTES_PER_SIGNAL: Final = 4 << 20
+_MOST_SIGNALS: Final = 3
 
 
 class SendRing:
+    """Registered memory that messages are copied to.
+
+    They are laid end to end in a buffer until the next one does not fit. The buffer is then *full*,
+    and is free again once the next message, which is signalled, has completed.
+    """
+
     def __init__(self, sends: Reservation, pool: BufferPool) -> None:
         self._sends = sends
         self._pool = pool
@@ -68,13 +73,14 @@ class SendRing:
         for piece in pieces:
             buffer.message[end : end + len(piece)] = piece
             end += len(piece)
-        self._offset = -(-end // DATA_OFFSET) * DATA_OFFSET
+        self._offset = (end + DATA_OFFSET - 1) // DATA_OFFSET * DATA_OFFSET
         self._room = buffer.capacity - self._offset
         size = end - start
         if size >= self._pool.first_capacity // 2:
             self._pool.traffic += size
-        segments = ((buffer.address + start, size, buffer.lkey),)
-        self._sends.post((SEND, segments, size, 0, 0, 0, 0), self.next_handler())
+        (whole,) = buffer.segments
+        send = simple_operation(SEND, whole.address + start, size, whole.lkey)
+        self._sends.post(send, self.next_handler())
 
     @property
     def wants_message(self) -> bool:
@@ -100,3 +106,40 @@ class SendRing:
         if self._current is not None and self._current.scale:
             self._close_current()
         return self._pool.has_grown_buffers
+
+
+class InlineSends:
+    """Stands in for the ring on a device that takes even long messages inline.
+
+    Such a device holds the data until it has sent it. A peer may grant any amount of credit and
+    then read nothing, so it is our own completions that bound how much that can be.
+    """
+
+    wants_message = False
+
+    def __init__(self, sends: Reservation, longest: int) -> None:
+        self._sends = sends
+        self._longest = longest
+        self._unsignalled_bytes = 0
+        self._signals = 0
+
+    def room_for(self, length: int) -> int:
+        return NO_ROOM if self._signals == _MOST_SIGNALS else min(length, self._longest)
+
+    def post(self, header: bytes, pieces: Sequence[Chunk]) -> None:
+        payload, handler = joined(pieces), None
+        self._unsignalled_bytes += len(payload)
+        if self._unsignalled_bytes >= _BYTES_PER_SIGNAL:
+            self._unsignalled_bytes, handler = 0, self._on_sent
+            self._signals += 1
+        self._sends.send_inline(header, payload, handler)
+
+    def _on_sent(self, completion: Completion) -> None:
+        self._signals -= 1
+
+    def next_handler(self) -> None:
+        """Return nothing, since short messages free nothing."""
+
+    def review(self) -> bool:
+        """Say that no review is needed, since there is no memory to give back."""
+        return False
