@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from anyrdma import Access
 from anyrdma._model import operations
 from anyrdma._model.operations import new_operation, new_segment, paged
+from anyrdma._model.provider import QueueShape
 from anyrdma._soft import memory, wire
 from anyrdma._soft.framer import checksum
 from anyrdma._soft.mpa import Terms
@@ -45,9 +46,7 @@ class Victim:
         self.inbox = memoryview(b"")
         self.step = step
         self.blocked = self.stalled = self.ended = False
-        shape = operations.QueueShape(
-            send_depth=_STEPS * _PAGES, receive_depth=_STEPS, elements=2, reads=2
-        )
+        shape = QueueShape(send_depth=_STEPS * _PAGES, receive_depth=_STEPS, elements=2, reads=2)
         self.queue = SoftQueuePair(domain, shape, self, _SCRATCH)
         self.queue.start(self, terms)
 
