@@ -4,11 +4,17 @@ The real protocol and receiver run on a stand-in for the queue pair and its pool
 """
 
 from collections import deque
+from mmap import mmap
 from types import SimpleNamespace
 from typing import Any
 
+from anyrdma import Access, MemoryRegion
+from anyrdma._core.connections.dispatching import Dispatcher
+from anyrdma._core.memory.kinds import HostMemory
+from anyrdma._stream.pool import BufferPool, MessageBuffer
 from anyrdma._stream.protocol import StreamProtocol
 from anyrdma._stream.receiver import Receiver
+from anyrdma._stream.sizes import DATA_OFFSET
 from anyrdma._stream.wire import (
     DATA,
     HEADER,
@@ -37,25 +43,26 @@ SEEDS = [
 ]
 
 
-class _Pool:
+class _Pool(BufferPool):
     """Lends plain memory, and spoils what comes back so that a late read of it shows."""
 
-    most = _OWN.slots
-    first_capacity = capacity = _OWN.slot_size - HEADER.size
+    has_grown_buffers = 0
 
     def __init__(self) -> None:
-        self.scale = self.traffic = self.has_grown_buffers = 0
+        self.most = _OWN.slots
+        self.first_capacity = self.capacity = _OWN.slot_size - HEADER.size
+        self.scale = self.traffic = 0
+        self.lent: list[MessageBuffer] = []
 
-    def take(self) -> SimpleNamespace:
+    def take(self) -> MessageBuffer:
         self.has_grown_buffers += bool(self.scale)
-        pages = bytearray(HEADER.size + self.capacity)
-        message = memoryview(pages)
-        slot = SimpleNamespace(scale=self.scale, capacity=self.capacity, wr_id=0)
-        slot.message, slot.start = message, HEADER.size
-        slot.pages, slot.segments = _Pages(message), message
-        return slot
+        memory = HostMemory(memoryview(mmap(-1, DATA_OFFSET + self.capacity)))
+        keys: Any = SimpleNamespace(address=0, lkey=0, rkey=0)
+        region = MemoryRegion(memory, Access.LOCAL_WRITE, keys, self, keys)
+        self.lent.append(MessageBuffer(region, 0, self.capacity, self.scale, len(self.lent)))
+        return self.lent[-1]
 
-    def give_back(self, slot: SimpleNamespace) -> None:
+    def give_back(self, slot: MessageBuffer) -> None:
         self.has_grown_buffers -= bool(slot.scale)
         slot.message[:] = bytes(len(slot.message))
 
@@ -71,27 +78,22 @@ class _Pool:
         return quiet
 
 
-class _Pages:
-    """Gives its slices as ``bytes``, as an mmap does."""
-
-    def __init__(self, view: memoryview) -> None:
-        self._view = view
-
-    def __getitem__(self, part: slice) -> bytes:
-        return self._view[part].tobytes()
-
-
 class _End:
     def __init__(self, peer: Greeting, connecting: bool) -> None:
         self.protocol = StreamProtocol(_OWN, peer, connecting=connecting)
         self.posted: deque[memoryview] = deque()
         self.unread = bytearray()
-        queue = SimpleNamespace(post_receive=self._post)
-        qp: Any = SimpleNamespace(expected={}, queue=queue, state=SimpleNamespace(ended=False))
-        pool: Any = _Pool()
-        self.receiver = Receiver(qp, self.protocol, pool, lambda completion: None)
+        limits = SimpleNamespace(message_size=1 << 30, completes_broken_reads=False)
+        # It stands for the runtime, the device and the provider's queue pair.
+        stand_in: Any = SimpleNamespace(
+            loop=None, limits=limits, reads_need_remote_write=False, post_receive=self._post
+        )
+        self.pool = _Pool()
+        qp: Any = Dispatcher(stand_in, None, stand_in, stand_in, 0)
+        self.receiver = Receiver(qp, self.protocol, self.pool, lambda completion: None)
 
-    def _post(self, wr_id: int, memory: memoryview) -> None:
+    def _post(self, wr_id: int, segments: object) -> None:
+        memory = self.pool.lent[wr_id].message
         memory[:] = bytes(len(memory))
         self.posted.append(memory)
 
