@@ -1,6 +1,6 @@
 """RDMA for Python with structured concurrency."""
 
-from ._core.connections.connection import Connection, RdmaAttribute
+from ._core.connections.connection import Connection, ConnectionStatistics, RdmaAttribute
 from ._core.connections.pending import PendingWork
 from ._core.connections.plans import Batch
 from ._core.connections.requests import (
@@ -32,12 +32,11 @@ from ._model.devices import (
     Transport,
 )
 from ._model.errors import ConnectionRejectedError, RdmaError, UnsupportedError, WorkError
-from ._model.flags import Access, Capability
 from ._model.options import Options
+from ._model.provider import Access, Capability
 from ._model.remote_region import RemoteMemoryRegion
-from ._model.statistics import ConnectionStatistics, StreamStatistics
 from ._stream.listener import RdmaListener
-from ._stream.stream import RdmaStream
+from ._stream.stream import RdmaStream, StreamStatistics
 from ._util import signals as _signals
 from ._verbs.kind import devices
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from anyio import ConnectionFailed
+from anyio import ConnectionFailed, create_task_group
 from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 
@@ -26,8 +27,8 @@ from ._core.setup.connecting import OutgoingConnection, Way, check_local_host, f
 from ._core.setup.out_of_band import PreparedConnection, prepare
 from ._model.errors import ConnectionRejectedError
 from ._model.options import Options
-from ._stream.accept_queue import AcceptQueue
-from ._stream.closing import RememberingAcceptQueue, closing, closing_all
+from ._stream.accept_queue import AcceptQueue, RememberingAcceptQueue
+from ._stream.driver import StreamDriver
 from ._stream.handshake import connect_stream
 from ._stream.listener import RdmaListener
 from ._stream.stream import RdmaStream
@@ -266,7 +267,7 @@ async def listen(
     runtime.warn_of_leaks()
     places = await places_to_listen(runtime, host, port, domain)
     queue = RememberingAcceptQueue(runtime, places, options, domain)
-    async with closing_all(queue.taken), RdmaListener(runtime, queue) as listener:
+    async with _closing(queue.taken), RdmaListener(runtime, queue) as listener:
         yield listener
 
 
@@ -292,8 +293,21 @@ async def connect(
         return
     home = Fabric(_home_of(domain, provider, spin))
     stream = await home.connect(host, port, options, domain, local_host=local_host)
-    async with closing(stream):
+    async with _closing([stream._driver]):
         yield stream
+
+
+@asynccontextmanager
+async def _closing(drivers: Collection[StreamDriver]) -> AsyncIterator[None]:
+    """Close as a fabric does: gracefully if the block ends normally, and otherwise at once."""
+    try:
+        yield
+        async with create_task_group() as closers:
+            for driver in list(drivers):
+                closers.start_soon(driver.aclose)
+    finally:
+        for driver in list(drivers):
+            driver.abort()
 
 
 def _home_of(domain: Domain, provider: str | None, spin: float | None) -> Runtime:

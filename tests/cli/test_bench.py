@@ -15,10 +15,9 @@ from click.testing import CliRunner
 import anyrdma
 from anyrdma._cli.app import app
 from anyrdma._cli.bench import requests, streams
-from anyrdma._cli.bench.client import Client
+from anyrdma._cli.bench.ends import Client, Server
 from anyrdma._cli.bench.protocol import MODES, BenchError, Control, Trial
 from anyrdma._cli.bench.results import Result
-from anyrdma._cli.bench.server import Server
 from anyrdma._cli.parameters import Address
 from anyrdma._cli.roles import Reporter
 

@@ -9,7 +9,7 @@ import socket
 from contextlib import ExitStack, closing
 
 import pytest
-from soft.wiring import Memory, operation
+from soft.wiring import Registered, operation
 
 from anyrdma import RdmaError
 from anyrdma._model import operations as op
@@ -86,7 +86,7 @@ def rig():
 
 def test_completions_outlive_a_plain_disconnection(rig):
     link, sender, _, receiver = rig.pair()
-    receiver.post_receive(1, Memory(rig.domain, 8).segments())
+    receiver.post_receive(1, Registered(rig.domain, 8).segments())
     receiver.post_receive(2, ())
     sender.send_inline(1, b"", b"bye", False)
     link.close()
@@ -98,7 +98,7 @@ def test_completions_outlive_a_plain_disconnection(rig):
 
 def test_closing_with_unread_input_delivers_what_tcp_has(rig):
     client, link, queue = rig.raw_peer()
-    queue.post(1, operation(op.WRITE, Memory(rig.domain, 8 * 65520)), False)
+    queue.post(1, operation(op.WRITE, Registered(rig.domain, 8 * 65520)), False)
     client.sendall(b"unread")
     link.close()
     client.sendall(b"late")

@@ -5,7 +5,7 @@ import mmap
 import sys
 
 import pytest
-from soft.wiring import ALL, End, Memory, carry, operation, pair, settle
+from soft.wiring import ALL, End, Registered, carry, operation, pair, settle
 
 from anyrdma import Access, RdmaError
 from anyrdma import WorkStatus as Status
@@ -27,7 +27,7 @@ def test_exactly_the_bad_request_fails(opcode, fault):
     a, b = pair()
     good, local = b.memory(200_000), a.memory(b"x" * 8)
     access = ALL & ~RIGHTS[opcode] if fault == "right" else ALL
-    bad = Memory(SoftDomain() if fault == "domain" else b.domain, 15, access)
+    bad = Registered(SoftDomain() if fault == "domain" else b.domain, 15, access)
     place = (bad.key.address, bad.key.lkey) if fault == "lkey" else None
     request = operation(
         opcode, local, bad, {"before": -8, "beyond": 8}.get(fault, 0), 1, place=place
@@ -94,7 +94,7 @@ def test_atomics_take_effect_in_order_and_must_be_aligned():
 @pytest.mark.parametrize("opcode", [op.WRITE, op.SEND, op.READ])
 def test_local_keys_are_checked(opcode):
     a, b = pair()
-    local = a.memory(8, Access.NONE) if opcode == op.READ else Memory(SoftDomain(), 8)
+    local = a.memory(8, Access.NONE) if opcode == op.READ else Registered(SoftDomain(), 8)
     a.queue.post(1, operation(op.WRITE), True)
     a.queue.post(2, operation(opcode, local, b.memory(8)), False)
     settle(a, b)

@@ -11,7 +11,7 @@ ALL = Access.LOCAL_WRITE | Access.REMOTE_WRITE | Access.REMOTE_READ | Access.REM
 PLENTY = 1 << 30
 
 
-class Memory:
+class Registered:
     def __init__(self, domain, data, access=ALL):
         self.data = bytearray(data)
         self.key = domain.register(memoryview(self.data), access)
@@ -22,7 +22,7 @@ class Memory:
 
 
 def operation(opcode, local=(), remote=None, offset=0, operand=0, swap=0, *, place=None):
-    segments = local.segments() if isinstance(local, Memory) else local
+    segments = local.segments() if isinstance(local, Registered) else local
     address, rkey = (remote.key.address + offset, remote.key.rkey) if remote else (0, 0)
     made = new_operation(opcode, segments, *(place or (address, rkey)))
     made.operand, made.swap = operand, swap
@@ -53,7 +53,7 @@ class End:
         self.queue.start(self, terms)
 
     def memory(self, data, access=ALL):
-        return Memory(self.domain, data, access)
+        return Registered(self.domain, data, access)
 
     def statuses(self):
         return [completion[:2] for completion in self.queue.poll()]

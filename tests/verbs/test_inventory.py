@@ -7,7 +7,7 @@ from targets import LAB_DEVICES
 
 from anyrdma._model.devices import GidType, LinkLayer, PortState, Transport
 from anyrdma._model.errors import UnsupportedError
-from anyrdma._model.flags import Capability
+from anyrdma._model.provider import Capability
 from anyrdma._verbs import discovery
 from anyrdma._verbs.kind import devices
 from anyrdma._verbs.objects import library

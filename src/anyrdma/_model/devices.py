@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
 
-from .flags import Capability
+from .provider import Capability
 
 
 class Transport(enum.Enum):

@@ -25,8 +25,6 @@ class Framer:
     make us hold.
     """
 
-    __slots__ = ("crc", "full", "parts", "size")
-
     def __init__(self) -> None:
         self.parts: list[bytes | memoryview] = []
         self.size = 0

@@ -11,7 +11,7 @@ from .._model.errors import RdmaError, unexpected
 from .._model.options import check_for_tcp
 from .._model.provider import LinkChange, LinkEvent, Listener, ProtectionDomain, QueueShape
 from .._util.peer_log import logger
-from . import keepalive, mpa
+from . import mpa
 from .device import LIMITS, SoftDevice
 from .memory import SoftDomain
 from .mpa import Frame, FrameReader, Terms
@@ -19,6 +19,8 @@ from .queue_pair import SoftQueuePair
 from .sockets import (
     address_of,
     bind_source,
+    enable_keepalive,
+    is_unanswered,
     set_traffic_class,
     socket_address,
     system_error,
@@ -266,8 +268,8 @@ class SoftLink:
             return True
         if not self._kept_alive:
             self._kept_alive = True
-            keepalive.enable(self._socket, interval)
-        elif keepalive.is_unanswered(self._socket, interval):
+            enable_keepalive(self._socket, interval)
+        elif is_unanswered(self._socket, interval):
             self._fail(RdmaError(errno.ETIMEDOUT, "the peer's host has stopped answering"))
         return True
 

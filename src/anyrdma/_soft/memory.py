@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Final, NoReturn
 
 from .._model.errors import RdmaError, UnsupportedError
-from .._model.flags import Access
 from .._model.operations import Segment
+from .._model.provider import Access
 from .framer import Framer
 from .pages import PageReads
 

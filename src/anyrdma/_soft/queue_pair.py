@@ -7,9 +7,8 @@ from typing import Final, Protocol
 
 from .._model.completions import WorkStatus
 from .._model.errors import RdmaError, UnsupportedError
-from .._model.flags import Capability
 from .._model.operations import READ, SEND, WRITE, Completion, Operation, Segment, new_operation
-from .._model.provider import QueueShape
+from .._model.provider import Capability, QueueShape
 from . import wire
 from .deframer import Deframer
 from .framer import Framer

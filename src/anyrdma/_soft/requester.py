@@ -50,8 +50,6 @@ def count_requests(work: Work) -> int:
 class CompletionQueue:
     """A queue pair's completions, and the queue slots that polling them frees."""
 
-    __slots__ = ("entries", "receive_slots", "send_slots")
-
     def __init__(self) -> None:
         self.entries: list[Completion] = []
         self.send_slots = 0

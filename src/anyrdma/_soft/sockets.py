@@ -2,7 +2,9 @@
 
 import errno
 import fcntl
+import math
 import socket
+import struct
 import sys
 import termios
 from contextlib import suppress
@@ -14,6 +16,10 @@ from .._model.errors import RdmaError, shortage_remedy
 #: The socket module names this only from Python 3.12 on.
 _IP_BIND_ADDRESS_NO_PORT: Final = 24
 _SIOCOUTQNSD: Final = 0x894B
+_PROBES: Final = 3
+_LONGEST_KEEPALIVE: Final = 32767
+#: Of struct tcp_info: tcpi_retransmits, tcpi_probes, and tcpi_last_ack_recv in milliseconds.
+_TCP_INFO: Final = struct.Struct("=2xBB52xI")
 
 
 def socket_address(address: Address) -> Any:
@@ -62,6 +68,27 @@ def use_reno(sock: socket.socket) -> None:
     # An administrator or a sandbox can forbid the choice, and only speed depends on it.
     with suppress(OSError):
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+
+
+def enable_keepalive(sock: socket.socket, interval: float) -> None:
+    """Notice a peer whose host or cable has gone, within about two and a half intervals."""
+    seconds = min(interval, _LONGEST_KEEPALIVE)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, math.ceil(seconds))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, math.ceil(seconds / 2))
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES)
+
+
+def is_unanswered(sock: socket.socket, interval: float) -> bool:
+    """Say whether several retransmissions or probes in a row have had no acknowledgement.
+
+    TCP's keepalive covers only a socket with nothing to send; one with unacknowledged bytes would
+    try for a quarter of an hour. TCP_USER_TIMEOUT is no cure, as it also drops a live peer that is
+    too busy to read.
+    """
+    info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    retransmissions, probes, silent_ms = _TCP_INFO.unpack(info)
+    return bool(max(retransmissions, probes) >= _PROBES and silent_ms / 1000 >= 1.5 * interval)
 
 
 def unread_bytes(sock: socket.socket) -> int:

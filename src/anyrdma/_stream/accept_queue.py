@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from functools import partial
+from functools import cached_property, partial
 from logging import ERROR, INFO, WARNING
+from weakref import WeakSet
 
 from anyio import ClosedResourceError
 
@@ -145,3 +146,15 @@ class AcceptQueue:
             self.listening.log_refusal(INFO, qp.link, qp.reason)
             qp.abort()
             self._admit()
+
+
+class RememberingAcceptQueue(AcceptQueue):
+    @cached_property
+    def taken(self) -> WeakSet[StreamDriver]:
+        """The streams that were handed out. The runtime keeps alive those that are open."""
+        return WeakSet()
+
+    async def take(self) -> StreamDriver:
+        driver = await super().take()
+        self.taken.add(driver)
+        return driver

@@ -14,8 +14,6 @@ _LONGEST_JOINED: Final = 16 * 1024
 
 
 class ByteQueue:
-    __slots__ = ("chunks",)
-
     def __init__(self) -> None:
         self.chunks: deque[Chunk] = deque()
 

@@ -25,17 +25,6 @@ _LEAST_SCALE: Final = 13
 class MessageBuffer:
     """Room for a header, and for ``capacity`` bytes of data after it."""
 
-    __slots__ = (
-        "capacity",
-        "message",
-        "pages",
-        "region",
-        "scale",
-        "segments",
-        "start",
-        "wr_id",
-    )
-
     def __init__(
         self, region: MemoryRegion, start: int, capacity: int, scale: int, wr_id: int
     ) -> None:

@@ -42,39 +42,6 @@ class StreamProtocol:
     message that returns at least one slot itself, so the two ends can never both be left without.
     """
 
-    __slots__ = (
-        "_capacity_changes",
-        "_circulating",
-        "_close_acknowledged",
-        "_close_sent",
-        "_controls",
-        "_endings",
-        "_first_capacity",
-        "_latest_scale",
-        "_messages_sent",
-        "_owed_scale",
-        "_owed_slots",
-        "_owed_window",
-        "_own_window",
-        "_peer_slots",
-        "_peer_window",
-        "_use_slots_until",
-        "_window_threshold",
-        "buffered",
-        "capacity",
-        "closing",
-        "eof_received",
-        "eof_sent",
-        "greeted",
-        "needs_flush",
-        "peer_closed",
-        "slots",
-        "total_read",
-        "total_sent",
-        "unsent",
-        "window",
-    )
-
     def __init__(self, own: Greeting, peer: Greeting, *, connecting: bool) -> None:
         self._own_window = own.window
         self._peer_slots, self._peer_window = peer.slots, peer.window

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from operator import index
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, final
@@ -12,7 +13,6 @@ from anyio.abc import ByteStream
 from .._core.connections.connection import RdmaAttribute
 from .._core.memory.regions import MemoryRegion
 from .._core.running.runtime import Stage, close_after_block
-from .._model.statistics import StreamStatistics
 from .._util.buffers import flat_view
 from .._util.interrupts import defers_ctrl_c
 from .driver import StreamDriver
@@ -26,6 +26,25 @@ def _view_of(buffer: Buffer) -> memoryview:
         return buffer.buffer if type(buffer) is MemoryRegion else flat_view(buffer)
     finally:
         del buffer  # See flat_view.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StreamStatistics:
+    """What :meth:`RdmaStream.statistics` returns."""
+
+    #: Taken by ``send``, in total.
+    bytes_sent: int
+    #: Returned by ``receive``, in total.
+    bytes_received: int
+    #: Arrived, and waiting for ``receive``.
+    bytes_buffered: int
+    #: Whether no more will arrive: the peer sent EOF, closed or was lost, or this end is closed.
+    input_ended: bool
+    #: The bytes that may still be sent. Zero means that the peer's program is not reading.
+    send_window: int
+    #: The messages that may still be sent. It stays below two only if the network or the peer's
+    #: event loop is slow.
+    send_slots: int
 
 
 @final

@@ -24,8 +24,6 @@ from .wire import ProtocolError
 class Guard:
     """anyio's ``ResourceGuard``, which uncompiled would be a tenth of a short message's cost."""
 
-    __slots__ = ("_action", "_taken")
-
     def __init__(self, action: str) -> None:
         self._action = action
         self._taken = False

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from .._model import provider as model
@@ -21,7 +22,6 @@ from .objects.context import Context
 from .objects.protection_domain import ProtectionDomain
 from .objects.queue_pair import QueuePair
 from .selector import Selector
-from .siw_keys import covering_invalid_key
 
 # No call tells the inline capacity, so these are tried in turn. The later ones suit siw and
 # first-generation irdma. More than the first would double the size of mlx5's send queue entries,
@@ -30,6 +30,40 @@ _INLINE_SIZES = (96, 80, 48, 0)
 # 0.64 ms. The connection manager's own choice stalls an early SEND for 655 ms.
 _RNR_TIMER = 12
 _EVENTS_PER_ACKNOWLEDGEMENT = 64
+
+
+#: With entries of 32 bytes, this many take 0x100000.
+_COVER_DEPTH = 32768
+
+_covers_lock = threading.Lock()
+#: Offsets belong to a context, which fabrics share. So they share the queue, and count its users.
+_covers: dict[Context, tuple[CompletionQueue, int]] = {}
+
+
+@contextmanager
+def _covering_invalid_key(context: Context) -> Iterator[None]:
+    """Avoid a fault in siw's library, which can leave a process unable to make more queues.
+
+    The kernel gives each queue the lowest free range of offsets at which to map it. The library
+    takes the offset 0x90000 to mean that there is none, so the queue that would start there always
+    fails. One completion queue that is larger than that, made before the others, covers that
+    offset.
+    """
+    if not context._vendor.has_invalid_offset:
+        yield
+        return
+    with _covers_lock:
+        queue, users = _covers.get(context) or (CompletionQueue(context, _COVER_DEPTH), 0)
+        _covers[context] = queue, users + 1
+    try:
+        yield
+    finally:
+        with _covers_lock:
+            _, users = _covers.pop(context)
+            if users > 1:
+                _covers[context] = queue, users - 1
+            else:
+                queue.close()
 
 
 class VerbsDevice:
@@ -72,7 +106,7 @@ class VerbsDevice:
         #: Why the device is of no more use.
         self.loss: Fault | None = None
         with ExitStack() as stack:
-            stack.enter_context(covering_invalid_key(context))
+            stack.enter_context(_covering_invalid_key(context))
             self._channel = stack.enter_context(CompletionChannel(context))
             self.events = stack.enter_context(AsyncEventChannel(context))
             self._selector = Selector(self._channel.fileno())

@@ -10,9 +10,8 @@ from ipaddress import IPv6Address
 from .._model import provider as model
 from .._model.addresses import Address, Endpoint
 from .._model.errors import UnsupportedError
-from .._model.flags import Access, Capability
 from .._model.options import DEFAULT_TRAFFIC
-from .._model.provider import LinkChange, LinkEvent, QueueShape
+from .._model.provider import Access, Capability, LinkChange, LinkEvent, QueueShape
 from . import routes
 from .device import VerbsDevice, VerbsQueuePair
 from .faults import Fault

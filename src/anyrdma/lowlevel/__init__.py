@@ -14,7 +14,7 @@ from .._verbs.objects.memory_window import MemoryWindow
 from .._verbs.objects.protection_domain import MemoryRegion, ProtectionDomain, Span
 from .._verbs.objects.queue_pair import QueuePair, SendBatch
 from .._verbs.objects.queue_states import QueuePairAttributes, QueuePairState, QueuePairType
-from .._verbs.objects.shared_receive_queue import SharedReceiveQueue
+from .._verbs.objects.receiving import SharedReceiveQueue
 from ._awaitable import AsyncCompletionQueue
 
 __all__ = [

@@ -11,7 +11,7 @@ import pytest
 from anyrdma import lowlevel
 from anyrdma._model import operations
 from anyrdma._model.completions import WorkStatus
-from anyrdma._model.flags import Access
+from anyrdma._model.provider import Access
 from anyrdma._verbs.objects import abi, library
 from anyrdma._verbs.objects.connection_manager import SOCKADDR_IN, SOCKADDR_IN6
 

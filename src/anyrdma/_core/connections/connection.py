@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeAlias, final
 
@@ -14,10 +15,9 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.addresses import Address
 from ..._model.completions import Message, WorkCompletion
-from ..._model.flags import Access, Capability
 from ..._model.operations import READ, WRITE
+from ..._model.provider import Access, Capability
 from ..._model.remote_region import RemoteMemoryRegion, check_remote
-from ..._model.statistics import ConnectionStatistics
 from ..._util.fields import unsigned
 from ..._util.interrupts import defers_ctrl_c
 from ..memory.domain import Domain
@@ -46,6 +46,22 @@ if TYPE_CHECKING:
     from .staging import Destination, Source
 
 Attributes: TypeAlias = dict[Any, Callable[[], Any]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ConnectionStatistics:
+    """What :meth:`Connection.statistics` returns."""
+
+    #: SENDs, WRITEs, READs and atomics that the device has.
+    sends_posted: int
+    #: The program's own receives that the device has.
+    receives_posted: int
+    #: Calls that wait for room in a queue, or in the buffer that short data is copied through.
+    waiting_for_room: int
+    #: Messages that wait for ``receive``.
+    messages_buffered: int
+    #: In the connection's domain, anyrdma's own buffers included.
+    registered_bytes: int
 
 
 @final

@@ -9,8 +9,8 @@ from anyio import ClosedResourceError
 
 from ..._model import operations
 from ..._model.errors import UnsupportedError
-from ..._model.flags import Access, Capability
 from ..._model.operations import READ, RECEIVE, Operation, new_segment
+from ..._model.provider import Access, Capability
 from ..memory.regions import MemoryRegion
 from .pages import PagedRequest
 from .queue_pair import ManagedQueuePair

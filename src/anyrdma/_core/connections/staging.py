@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self, TypeAlias
 
 from anyio import ClosedResourceError, Lock
 
-from ..._model.flags import Access
+from ..._model.provider import Access
 from ..._util.bounce import LONGEST_COPY, BounceBuffers, Claim, should_pin
 from ..._util.patience import wait_for_peer
 from ..._util.signals import Signal

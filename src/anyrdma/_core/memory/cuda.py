@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._model.errors import UnsupportedError
-from ..._model.flags import Access
-from ..._model.provider import ProtectionDomain, Registration
+from ..._model.provider import Access, ProtectionDomain, Registration
 from .kinds import DeviceMemory
 
 LIBRARY = "libcuda.so.1"

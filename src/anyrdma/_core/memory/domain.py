@@ -11,8 +11,7 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from ..._model.errors import RdmaError
-from ..._model.flags import Access
-from ..._model.provider import Device, Registration
+from ..._model.provider import Access, Device, Registration
 from ..._util.fields import unsigned
 from ..._util.tensors import view_at
 from ..running.reactor import Reactor

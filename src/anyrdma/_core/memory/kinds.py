@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 from contextlib import suppress
 
-from ..._model.flags import Access
-from ..._model.provider import ProtectionDomain, Registration
+from ..._model.provider import Access, ProtectionDomain, Registration
 
 
 class Memory:

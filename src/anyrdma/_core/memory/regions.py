@@ -11,9 +11,8 @@ from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
 from ..._model.errors import busy
-from ..._model.flags import Access
 from ..._model.operations import Segment, new_segment
-from ..._model.provider import Registration
+from ..._model.provider import Access, Registration
 from ..._model.remote_region import RemoteMemoryRegion, length_within
 from .kinds import Memory
 

@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 from dataclasses import dataclass
+from functools import cache
 
 import anyio
 from anyio.lowlevel import checkpoint
@@ -17,9 +18,29 @@ from ..._util.fields import unsigned
 from ..._util.interfaces import Host
 from ..._util.peer_log import logger
 from ..memory.domain import Domain
-from ..running.providers import by_name, fallback, preferred
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime
+
+
+# The core names the providers only here. Each is imported on first use.
+@cache
+def preferred() -> ProviderKind:
+    """Return what ``auto`` takes for every address that this provider can serve."""
+    from ..._verbs.kind import VerbsKind
+
+    return VerbsKind()
+
+
+@cache
+def fallback() -> ProviderKind:
+    """Return what ``auto`` takes otherwise. This one serves any address."""
+    from ..._soft.kind import SoftKind
+
+    return SoftKind()
+
+
+def by_name() -> dict[str, ProviderKind]:
+    return {kind.name: kind for kind in (preferred(), fallback())}
 
 
 def provider_setting(provider: str | None) -> str:

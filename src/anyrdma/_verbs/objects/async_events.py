@@ -25,8 +25,8 @@ from .context import Context
 from .failures import failed
 from .library import load
 from .queue_pair import QueuePair
+from .receiving import SharedReceiveQueue
 from .resource import Resource, _live
-from .shared_receive_queue import SharedReceiveQueue
 
 _NETLINK_KOBJECT_UEVENT = 15
 _KERNEL_GROUP = 1

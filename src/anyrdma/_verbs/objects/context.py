@@ -21,7 +21,7 @@ from ..._model.devices import (
     PortState,
     Transport,
 )
-from ..._model.flags import Capability
+from ..._model.provider import Capability
 from . import abi
 from .failures import failed, no_device
 from .library import check_not_forked, load, note_use

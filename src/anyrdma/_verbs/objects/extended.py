@@ -4,7 +4,7 @@ import errno
 from collections.abc import Sequence
 from typing import Any
 
-from ..._model.flags import Capability
+from ..._model.provider import Capability
 from . import abi
 from .context import Context
 from .failures import failed

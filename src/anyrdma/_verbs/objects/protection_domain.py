@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import index
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from ..._model.flags import Access
+from ..._model.provider import Access
 from ..._model.remote_region import RemoteMemoryRegion
 from ..._util.buffers import flat_view
 from ..._util.fields import unsigned
@@ -260,3 +260,38 @@ class Span:
     def address(self) -> int:
         """What requests call its first byte."""
         return self.region.address + self.offset
+
+
+#: A whole region, part of one, or a sequence of either.
+LocalMemory: TypeAlias = MemoryRegion | Span | Sequence[MemoryRegion | Span]
+
+
+def spans_of(
+    memory: LocalMemory, domain: ProtectionDomain, most: int, *, writes: bool
+) -> list[Span]:
+    """Check local memory, and leave out empty parts, which some devices take for 2 GiB."""
+    spans = []
+    for part in memory if isinstance(memory, Sequence) else (memory,):
+        span = part.span() if isinstance(part, MemoryRegion) else part
+        if not isinstance(span, Span):
+            raise TypeError(f"expected regions or spans, not {type(memory).__name__}")
+        span.region._check_open()
+        if span.region.domain is not domain:
+            raise ValueError("the region belongs to another protection domain")
+        if writes and Access.LOCAL_WRITE not in span.region.access:
+            raise ValueError("the region is a destination, so it needs Access.LOCAL_WRITE")
+        if span.length:
+            spans.append(span)
+    if len(spans) > most:
+        raise ValueError(f"the queue was made with elements={most}, and this has {len(spans)}")
+    if sum(span.length for span in spans) > 2**31:
+        raise ValueError("a request can move 2 GiB at most")
+    return spans
+
+
+def element_array(spans: Sequence[Span], domain: ProtectionDomain) -> Any:
+    elements = [(span.address, span.length, span.region.lkey) for span in spans]
+    # siw needs one element even for no data, and some drivers read one that is not there.
+    if not elements and (domain.context.is_iwarp or domain.context._vendor.reads_first_element):
+        elements = [(0, 0, 0)]
+    return load().ffi.new("struct ibv_sge[]", elements)

@@ -19,12 +19,11 @@ from .data_path import Poster
 from .failures import pinning_failed, post_failed
 from .ledger import Ledger
 from .library import load
-from .local_memory import Memory, spans_of
 from .memory_window import MemoryWindow
-from .protection_domain import ProtectionDomain
+from .protection_domain import LocalMemory, ProtectionDomain, spans_of
 from .queue_states import QueuePairState, QueuePairType
+from .receiving import SharedReceiveQueue
 from .sending import Request, Sender, SendTarget
-from .shared_receive_queue import SharedReceiveQueue
 
 # If ibv_wr_complete fails with one of these, it has posted nothing.
 _REFUSALS = (errno.EINVAL, errno.ENOMEM, errno.ENOSPC, errno.EOPNOTSUPP)
@@ -114,7 +113,7 @@ class QueuePair(SendTarget, Sender):
         self._operations: int = attributes.send_ops_flags
         self._extended = load().verbs.ibv_qp_to_qp_ex(self._pointer) if extended else None
 
-    def post_receive(self, into: Memory = (), *, wr_id: int = 0) -> None:
+    def post_receive(self, into: LocalMemory = (), *, wr_id: int = 0) -> None:
         """Offer memory for one message. On UD its first 40 bytes take the routing header."""
         self._check_open()
         if self.srq is not None:

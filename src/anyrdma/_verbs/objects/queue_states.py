@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._model.addresses import MTUS, Endpoint
 from ..._model.errors import UnsupportedError
-from ..._model.flags import Access
+from ..._model.provider import Access
 from ..._util.fields import unsigned
 from . import abi, address_vector
 from .context import Context

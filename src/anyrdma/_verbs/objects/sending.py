@@ -10,7 +10,7 @@ from socket import htonl
 from typing import Any
 
 from ..._model.errors import UnsupportedError
-from ..._model.flags import Access, Capability
+from ..._model.provider import Access, Capability
 from ..._model.remote_region import RemoteMemoryRegion
 from ..._util.fields import unsigned
 from . import abi
@@ -18,9 +18,16 @@ from .address_handle import Destination
 from .completions import Opcode
 from .ledger import Entry
 from .library import load
-from .local_memory import Memory, element_array, spans_of
 from .memory_window import MemoryWindow
-from .protection_domain import WRITING, MemoryRegion, ProtectionDomain, Span
+from .protection_domain import (
+    WRITING,
+    LocalMemory,
+    MemoryRegion,
+    ProtectionDomain,
+    Span,
+    element_array,
+    spans_of,
+)
 from .queue_states import QueuePairType, QueueStates
 from .resource import Resource
 
@@ -60,7 +67,7 @@ class Sender:
 
     def post_send(
         self,
-        data: Memory | bytes = (),
+        data: LocalMemory | bytes = (),
         *,
         to: Destination | None = None,
         immediate: int | None = None,
@@ -100,7 +107,7 @@ class Sender:
 
     def post_write(
         self,
-        data: Memory | bytes,
+        data: LocalMemory | bytes,
         remote: RemoteMemoryRegion,
         *,
         immediate: int | None = None,
@@ -123,7 +130,7 @@ class Sender:
 
     def post_read(
         self,
-        into: Memory,
+        into: LocalMemory,
         remote: RemoteMemoryRegion,
         *,
         wr_id: int = 0,
@@ -235,7 +242,7 @@ class Sender:
     def _build(
         self,
         opcode: Opcode,
-        data: Memory | bytes,
+        data: LocalMemory | bytes,
         wr_id: int,
         signalled: bool,
         fence: bool,

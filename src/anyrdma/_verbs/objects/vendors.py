@@ -41,7 +41,7 @@ class Vendor:
     completes_broken_reads: bool = False
     #: It counts retries over a whole message, however many of its packets get through.
     retries_per_message: bool = False
-    #: It cannot map a queue at one offset. ``siw_keys.py`` has the way around that.
+    #: It cannot map a queue at one offset. ``device.py`` has the way around that.
     has_invalid_offset: bool = False
 
     def copied_receive(self) -> int:
