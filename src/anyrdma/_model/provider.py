@@ -14,14 +14,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from .addresses import Address
+from .addresses import Address, Endpoint
 from .operations import Completion, Operation, Segment
 from .options import DEFAULT_TRAFFIC, Traffic
-
-if TYPE_CHECKING:
-    from .addresses import Endpoint
 
 
 # The values are those of enum ibv_access_flags.

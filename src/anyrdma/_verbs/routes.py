@@ -11,12 +11,11 @@ IPAddress = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 def interface_for(host: str) -> str | None:
     """Return the interface that has this numeric address, or else the one that leads to it."""
-    address, scope = _parse(host)
+    address, family, scope = _parse(host)
     if address.is_unspecified:
         return None
     if scope and not scope.isdigit():
         return scope
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     try:
         index = int(scope or 0) or _owner(family, address.packed)
         index = index or netlink.route(family, address.packed).interface
@@ -28,8 +27,7 @@ def interface_for(host: str) -> str | None:
 
 def source_for(host: str) -> IPAddress | None:
     """Return this numeric address if it is local, or else the source address towards it."""
-    address, scope = _parse(host)
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    address, family, scope = _parse(host)
     try:
         if _owner(family, address.packed):
             return address
@@ -55,8 +53,7 @@ def local_addresses() -> dict[str, set[IPAddress]]:
 
 def sources_for(host: str) -> list[IPAddress]:
     """Return this numeric address, which may be local, and the source address towards it."""
-    address, _ = _parse(host)
-    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    address, family, _ = _parse(host)
     try:
         source = netlink.route(family, address.packed).source
     except OSError:
@@ -64,12 +61,12 @@ def sources_for(host: str) -> list[IPAddress]:
     return [address] if source is None else [address, ipaddress.ip_address(source)]
 
 
-def _parse(host: str) -> tuple[IPAddress, str]:
+def _parse(host: str) -> tuple[IPAddress, int, str]:
     host, _, scope = host.partition("%")
     address = ipaddress.ip_address(host)
     if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
-        return address.ipv4_mapped, scope
-    return address, scope
+        address = address.ipv4_mapped
+    return address, socket.AF_INET if address.version == 4 else socket.AF_INET6, scope
 
 
 def _owner(family: int, packed: bytes) -> int | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from ..._model.environment import with_environment
-from ..._model.options import Options, Traffic, check_for_tcp
+from ..._model.options import Options, Traffic, check_for_tcp, with_environment
 from ..._model.provider import Device, QueueShape
 from ..memory.domain import Domain
 from ..running.runtime import Runtime

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._model.errors import RdmaError
 from ..._util.fields import unsigned
-from . import abi, receiving
+from . import abi
 from . import extended as extended_api
 from .completion_queue import CompletionQueue
 from .connection_manager import CmId
@@ -22,7 +22,7 @@ from .library import load
 from .memory_window import MemoryWindow
 from .protection_domain import LocalMemory, ProtectionDomain, spans_of
 from .queue_states import QueuePairState, QueuePairType
-from .receiving import SharedReceiveQueue
+from .receiving import SharedReceiveQueue, post_receive
 from .sending import Request, Sender, SendTarget
 
 # If ibv_wr_complete fails with one of these, it has posted nothing.
@@ -121,7 +121,7 @@ class QueuePair(SendTarget, Sender):
         self._require("post_receive", QueuePairState.INIT)
         spans = spans_of(into, self.domain, self.elements, writes=True)
         post = partial(self.context._pointer.ops.post_recv, self._pointer)
-        receiving.post_receive("ibv_post_recv", post, self._receives, self.domain, spans, wr_id)
+        post_receive("ibv_post_recv", post, self._receives, self.domain, spans, wr_id)
 
     @contextmanager
     def batch(self) -> Iterator[SendBatch]:
