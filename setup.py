@@ -25,8 +25,8 @@ DIRECTIVES = {
     "overflowcheck": True,
     "nonecheck": True,
     "auto_pickle": False,
+    # A compiled class has no signature for help() to show, so its docstring starts with one.
     "embedsignature": True,
-    "embedsignature.format": "clinic",
 }
 
 

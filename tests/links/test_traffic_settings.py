@@ -12,7 +12,7 @@ from strict_double.verbs_library import VerbsLibrary
 
 import anyrdma
 from anyrdma import Options, RdmaError, UnsupportedError, open_fabric
-from anyrdma._model.environment import with_environment
+from anyrdma._model.options import with_environment
 
 pytestmark = pytest.mark.anyio
 

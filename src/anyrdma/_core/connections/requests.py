@@ -84,6 +84,9 @@ class WorkRequest:
                 f"and {remote.address:#x} is not"
             )
 
+    def __copy__(self) -> Self:
+        return self
+
     def __repr__(self) -> str:
         operation = self._operation
         text = f"<{type(self).__name__} of {operation.length} bytes"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from operator import index
-from typing import TypeVar, final
+from typing import Self, TypeVar, final
 
 from anyio import ClosedResourceError
 from anyio.abc import AsyncResource
@@ -41,6 +41,9 @@ class Element:
     def length(self) -> int:
         """Its size in bytes."""
         return self._length
+
+    def __copy__(self) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} offset={self.offset} length={self.length}>"
