@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from anyio import ConnectionFailed, create_task_group
+from anyio import ConnectionFailed
 from anyio.abc import ByteStreamConnectable
 from anyio.lowlevel import checkpoint
 
@@ -28,10 +27,9 @@ from ._core.setup.out_of_band import PreparedConnection, prepare
 from ._model.errors import ConnectionRejectedError
 from ._model.options import Options
 from ._stream.accept_queue import AcceptQueue, RememberingAcceptQueue
-from ._stream.driver import StreamDriver
 from ._stream.handshake import connect_stream
 from ._stream.listener import RdmaListener
-from ._stream.stream import RdmaStream
+from ._stream.stream import RdmaStream, closing, closing_all
 from ._util.fields import seconds
 from ._util.interfaces import Host
 from ._util.scopes import scope
@@ -267,7 +265,7 @@ async def listen(
     runtime.warn_of_leaks()
     places = await places_to_listen(runtime, host, port, domain)
     queue = RememberingAcceptQueue(runtime, places, options, domain)
-    async with _closing(queue.taken), RdmaListener(runtime, queue) as listener:
+    async with closing_all(queue.taken), RdmaListener(runtime, queue) as listener:
         yield listener
 
 
@@ -293,21 +291,8 @@ async def connect(
         return
     home = Fabric(_home_of(domain, provider, spin))
     stream = await home.connect(host, port, options, domain, local_host=local_host)
-    async with _closing([stream._driver]):
+    async with closing(stream):
         yield stream
-
-
-@asynccontextmanager
-async def _closing(drivers: Collection[StreamDriver]) -> AsyncIterator[None]:
-    """Close as a fabric does: gracefully if the block ends normally, and otherwise at once."""
-    try:
-        yield
-        async with create_task_group() as closers:
-            for driver in list(drivers):
-                closers.start_soon(driver.aclose)
-    finally:
-        for driver in list(drivers):
-            driver.abort()
 
 
 def _home_of(domain: Domain, provider: str | None, spin: float | None) -> Runtime:

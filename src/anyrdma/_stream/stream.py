@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from operator import index
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, final
 
+from anyio import create_task_group
 from anyio.abc import ByteStream
 
 from .._core.connections.connection import RdmaAttribute
@@ -197,3 +199,20 @@ class RdmaStream(ByteStream):
 
     def __repr__(self) -> str:
         return f"<RdmaStream {self._qp.describe()}>"
+
+
+def closing(stream: RdmaStream) -> AbstractAsyncContextManager[None]:
+    return closing_all([stream._driver])
+
+
+@asynccontextmanager
+async def closing_all(drivers: Collection[StreamDriver]) -> AsyncIterator[None]:
+    """Close as a fabric does: gracefully if the block ends normally, and otherwise at once."""
+    try:
+        yield
+        async with create_task_group() as closers:
+            for driver in list(drivers):
+                closers.start_soon(driver.aclose)
+    finally:
+        for driver in list(drivers):
+            driver.abort()
