@@ -75,7 +75,7 @@ class Cythonize(build_ext):
 
         self.parallel = os.cpu_count()
         folder = Path(self.build_temp).absolute()
-        # Tracebacks name each file as Cython was given it, and Python finds that on sys.path.
+        # Tracebacks name each file as Cython was given it, and __init__.py expects these names.
         with contextlib.chdir(SOURCE):
             for each in self.extensions:
                 each.sources = [str(Path(each.sources[0]).relative_to(SOURCE))]

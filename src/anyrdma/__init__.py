@@ -103,4 +103,22 @@ for _name in set(__all__) - {"COMPILED"}:
     globals()[_name].__module__ = __name__
 del _name
 
+
+def _lend_sources_to_tracebacks() -> None:
+    """Python asks a module's loader for its source, and a compiled module's loader has none."""
+    import linecache
+    from importlib.machinery import SourceFileLoader
+    from pathlib import Path
+
+    package = Path(__file__).parent
+    for compiled in package.rglob("*.so"):
+        source = compiled.with_name(f"{compiled.name.partition('.')[0]}.py")
+        name = str(source.relative_to(package.parent))
+        loader = SourceFileLoader(name, str(source))
+        linecache.lazycache(name, {"__name__": name, "__loader__": loader})
+
+
+if COMPILED:
+    _lend_sources_to_tracebacks()
+
 from . import testing as testing  # noqa: E402  (it is written on the names above)
