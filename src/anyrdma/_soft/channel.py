@@ -119,8 +119,9 @@ class SoftChannel:
         del self._active[descriptor]
 
     def _unpark(self, descriptor: int) -> None:
-        self._epoll.register(descriptor, self._masks[descriptor])
+        # In this order it needs no more watches than it has, and so cannot meet the user's limit.
         self._remove(descriptor)
+        self._epoll.register(descriptor, self._masks[descriptor])
         self._active[descriptor] = True
 
     def _remove(self, descriptor: int) -> None:
