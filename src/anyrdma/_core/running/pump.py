@@ -106,7 +106,8 @@ class Pump:
                 if signal.count == seen and self._may_spin():
                     await self._spin_until_notified(signal, seen, source)
                     has_yielded = True
-                else:
+                elif self._attendants == 1 or poller.is_listed(source):
+                    # Otherwise a look is a system call, for what the other task is about to find.
                     poller.look(source)
                     if signal.count != seen:
                         await self._loop.checkpoint()
