@@ -18,10 +18,11 @@ class Tensor:
         self.array, self._device, self._code = array, device, code
 
     def __dlpack_device__(self):
-        return self._device, 0
+        return self._device, int(self._device == CUDA)
 
     def __dlpack__(self, *, stream=None, max_version=None, copy=None):
-        assert stream == (None if self._device == CPU else -1)
+        # JAX takes -1, which stands for no stream, to be the address of one.
+        assert stream is None or (self._device != CPU and stream > 0)
         # Before version 2.1, NumPy takes neither argument.
         arguments = {"max_version": max_version, "copy": copy} if max_version else {}
         capsule = self.array.__dlpack__(**arguments)
@@ -38,6 +39,20 @@ class OldTensor(Tensor):
 
     def __dlpack__(self, stream=None):
         return super().__dlpack__(stream=stream)
+
+
+class ImmutableTensor(OldTensor):
+    """As TensorFlow's and Arrow's, it can be indexed but not assigned to."""
+
+    def __getitem__(self, index):
+        return self.array[index]
+
+
+class JaxArray(ImmutableTensor):
+    __module__ = "jaxlib._jax"
+
+    def __setitem__(self, index, value):
+        raise TypeError("JAX arrays are immutable")
 
 
 class NumPyLookalike(Tensor):

@@ -19,6 +19,8 @@ ALLOWED = {
     # asyncio's own sendfile takes only a transport that has the first two, and only the third
     # keeps it quiet about a task whose loop was closed under it.
     "asyncio": {"_FlowControlMixin", "_SendfileMode", "_log_destroy_pending"},
+    # PyTorch has no public way to keep a storage's memory allocated through a resize.
+    "_util": {"_swap_data_ptr_"},
 }
 
 

@@ -126,3 +126,17 @@ async def test_offsets_count_from_an_element_and_stay_within_it(pair):
             a.read_batch(sink.scatter(2, 7), offsets, remote, offsets, 4)
         with pytest.raises(TypeError, match="ScatterElement"):
             a.read_batch(sink.gather(), offsets, remote, offsets, 4)
+
+
+@pytest.mark.parametrize("form", [np.asarray, list])
+@pytest.mark.parametrize(("dtype", "reach"), [("i4", 1 << 31), (">u4", 1 << 32), ("i2", 1 << 15)])
+async def test_offsets_that_may_have_wrapped_are_refused(pair, form, dtype, reach):
+    offsets = form(np.array([4096], dtype))
+    fits, too_long = (RemoteMemoryRegion(4096, reach + more, 1) for more in (7, 8))
+    async with pair() as (a, _):
+        region = await a.register(bytearray(8))
+        assert len(a.read_batch(region, [0], fits, offsets, 8)) == 1
+        with pytest.raises(ValueError, match=r"remote_offsets .* may have wrapped; .* int64"):
+            await a.read_pages_into(region, too_long, offsets, 8)
+        with pytest.raises(ValueError, match="may have wrapped"):
+            a.write_batch(region, [0], too_long, offsets, 8)

@@ -2,21 +2,24 @@
  * It knows one allocation, on GPU 1, and refuses each call that the documentation forbids. */
 #define _GNU_SOURCE
 #include <stddef.h>
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, NOT_SUPPORTED = 801 };
+enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201, NOT_READY = 600 };
+enum { ILLEGAL_ADDRESS = 700, NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900 };
 typedef unsigned long long pointer;
 
 /* The test sets these. */
 pointer base, size;
-int has_dmabuf = 1, managed, is_virtual;
+int has_dmabuf = 1, managed, is_virtual, has_context_flags = 1, has_faulted;
 /* And it reads these. */
 pointer exported_base, exported_size;
-int synchronous, retained, pushed;
+int synchronous, retained, pushed, context_flags = 4, handles;
 
 static int initialized, primary;
 static __thread void *current;
+static __thread int capture_mode;
 
 #define REQUIRE(condition, error) if (!initialized) return NOT_INITIALIZED; if (!(condition)) return error
 #define IS_OURS(address) ((address) >= base && (address) < base + size)
@@ -65,6 +68,74 @@ int cuCtxPopCurrent_v2(void **context) {
     *context = current;
     current = NULL;
     pushed--;
+    return OK;
+}
+
+int cuCtxGetFlags(unsigned *flags) {
+    REQUIRE(current, INVALID_CONTEXT);
+    *flags = context_flags;
+    return OK;
+}
+
+int cuCtxSetFlags(unsigned flags) {
+    REQUIRE(current, INVALID_CONTEXT);
+    REQUIRE(has_context_flags, NOT_SUPPORTED);
+    context_flags = flags;
+    return OK;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int old = capture_mode;
+    capture_mode = *mode;
+    *mode = old;
+    return OK;
+}
+
+/* The program's streams are small numbers, and count their kernels. An event, or a stream that
+ * cuStreamCreate made, holds the count that it waits for on each of them. */
+enum { STREAMS = 8 };
+typedef struct { int awaited[STREAMS]; } waiter;
+int queued[STREAMS], finished[STREAMS];
+
+/* This is what a producer of DLPack does, with an event and cuStreamWaitEvent. */
+void wait_for_stream(waiter *who, size_t stream) {
+    stream += !stream;
+    who->awaited[stream] = queued[stream];
+}
+
+static int create(waiter **made) {
+    REQUIRE(current, INVALID_CONTEXT);
+    *made = calloc(1, sizeof(waiter));
+    handles++;
+    return OK;
+}
+
+static int destroy(waiter *made) {
+    REQUIRE(retained, INVALID_CONTEXT);
+    free(made);
+    handles--;
+    return OK;
+}
+
+/* A stream without the flag would wait for the default stream too. */
+int cuStreamCreate(waiter **stream, unsigned flags) { return flags == 1 ? create(stream) : INVALID_VALUE; }
+int cuStreamDestroy_v2(waiter *stream) { return destroy(stream); }
+int cuEventCreate(waiter **event, unsigned flags) { return flags < 8 ? create(event) : INVALID_VALUE; }
+int cuEventDestroy_v2(waiter *event) { return destroy(event); }
+
+int cuEventRecord(waiter *event, waiter *stream) {
+    REQUIRE(current, INVALID_CONTEXT);
+    if ((size_t)stream < STREAMS) wait_for_stream(event, (size_t)stream);
+    else *event = *stream;
+    return OK;
+}
+
+/* It answers as if another thread were capturing a graph. */
+int cuEventQuery(waiter *event) {
+    REQUIRE(capture_mode == 2, CAPTURE_UNSUPPORTED);
+    REQUIRE(!has_faulted, ILLEGAL_ADDRESS);
+    for (int stream = 0; stream < STREAMS; stream++)
+        if (finished[stream] < event->awaited[stream]) return NOT_READY;
     return OK;
 }
 

@@ -1,14 +1,10 @@
 """CUDA memory, against a stand-in for NVIDIA's driver. The "GPU's" memory is really the host's."""
 
-import ctypes
 import errno
 import gc
 import mmap
 import os
-import shutil
-import subprocess
 import weakref
-from pathlib import Path
 
 import numpy
 import pytest
@@ -17,58 +13,13 @@ from strict_double.native import failing, ffi
 
 from anyrdma import Access, RdmaError, UnsupportedError
 from anyrdma._core.memory import cuda
+from anyrdma._util import cuda as driver
 from anyrdma._verbs.objects.library import load
 
 pytestmark = pytest.mark.anyio
 
 BOTH = Access.REMOTE_READ | Access.REMOTE_WRITE
 PAGE = mmap.PAGESIZE
-
-
-class Gpu:
-    """Its attributes are the variables of libcuda.c."""
-
-    def __init__(self, path):
-        vars(self).update(library=ctypes.CDLL(path), memory=mmap.mmap(-1, 4 * PAGE))
-        self.base, self.size = self.array(0, 1).ctypes.data, 4 * PAGE
-
-    def array(self, start, length):
-        return numpy.frombuffer(self.memory, "u1", length, start)
-
-    def _variable(self, name):
-        kind = ctypes.c_uint64 if name.endswith(("base", "size")) else ctypes.c_int
-        return kind.in_dll(self.library, name)
-
-    def __getattr__(self, name):
-        return self._variable(name).value
-
-    def __setattr__(self, name, value):
-        self._variable(name).value = value
-
-
-@pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
-    if not shutil.which("cc"):
-        pytest.skip("needs a C compiler")
-    path = tmp_path_factory.mktemp("cuda") / "libcuda.so.1"
-    source = Path(__file__).with_name("libcuda.c")
-    subprocess.run(["cc", "-shared", "-fPIC", "-o", path, source], check=True)
-    return path
-
-
-@pytest.fixture
-def gpu(compiled, tmp_path, monkeypatch):
-    # Each copy of the file has variables of its own.
-    path = shutil.copy(compiled, tmp_path)
-    monkeypatch.setattr(cuda, "LIBRARY", path)
-    monkeypatch.setattr(cuda, "PEER_MEMORY_MODULE", tmp_path / "nvidia_peermem")
-    cuda._driver.cache_clear()
-    gpu = Gpu(path)
-    yield gpu
-    cuda._driver.cache_clear()
-    assert (gpu.retained, gpu.pushed) == (0, 0)
-    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-    assert not [link for link in links if "dma-buf" in link]
 
 
 @pytest.fixture
@@ -121,7 +72,14 @@ async def test_it_is_registered_as_a_dmabuf_of_whole_pages(
     await assert_usable(pair, wrap(gpu.array(PAGE + 512, PAGE)))
     assert (gpu.exported_base, gpu.exported_size) == (gpu.base + PAGE, 2 * PAGE)
     assert dmabufs == [(512, PAGE, gpu.base + PAGE + 512)]
-    assert gpu.synchronous == (not is_virtual)
+    assert (gpu.synchronous, gpu.context_flags) == ((0, 0x84) if is_virtual else (1, 4))
+
+
+async def test_memory_whose_copies_cannot_be_made_synchronous_is_refused(pair, gpu, dmabufs):
+    gpu.is_virtual, gpu.has_context_flags = True, False
+    async with pair() as (near, _):
+        with pytest.raises(UnsupportedError, match=r"stale.*cuCtxSetFlags.*CUDA 12\.1"):
+            await near.register(CudaArray(gpu.array(0, 8)))
 
 
 async def test_a_gpu_without_dmabufs_is_registered_by_address(pair, gpu, dmabufs):
@@ -150,7 +108,7 @@ async def test_a_device_without_dmabufs_registers_by_address(pair, target, gpu):
 async def test_failure_names_what_is_missing(pair, gpu, no_peer_memory, monkeypatch, lack, named):
     tensor = CudaArray(gpu.array(PAGE, 8))
     if lack == "driver":
-        monkeypatch.setattr(cuda, "LIBRARY", "/nothing")
+        monkeypatch.setattr(driver, "LIBRARY", "/nothing")
     gpu.has_dmabuf = lack != "export"
     async with pair() as (near, _):
         if lack == "allocation":

@@ -10,6 +10,8 @@ from stand_in_tensors import (
     CUDA,
     ROCM,
     CudaArray,
+    ImmutableTensor,
+    JaxArray,
     NumPyLookalike,
     OldTensor,
     Parameter,
@@ -97,6 +99,22 @@ async def test_a_read_only_tensor_is_only_a_source():
             await far.register(tensor, BOTH)
 
 
+@pytest.mark.parametrize("kind", [ImmutableTensor, JaxArray])
+async def test_an_immutable_tensor_is_only_a_source_though_dlpack_does_not_say_so(kind):
+    tensor = kind(numpy.ones(8, "u1"))
+    async with connection_pair() as (near, far), stream_pair() as (stream, _):
+        region = await far.register(bytearray(8), BOTH)
+        for fill in (
+            lambda: near.read_into(tensor, region.remote),
+            lambda: near.register(tensor, BOTH),
+            lambda: stream.receive_into(tensor),
+        ):
+            with pytest.raises(ValueError, match="read-only"):
+                await fill()
+        await near.write(tensor, region.remote)
+        assert region.buffer == tensor.array.tobytes() == b"\1" * 8
+
+
 @pytest.mark.parametrize(
     ("tensor", "error", "remedy"),
     [
@@ -118,6 +136,7 @@ async def test_what_cannot_be_used_is_refused_with_the_remedy(tensor, error, rem
             lambda tensor: near.write(tensor, remote),
             lambda tensor: near.read_into(tensor, remote),
         ):
-            with pytest.raises(error, match=remedy):
+            with pytest.raises(error, match=remedy) as caught:
                 await call(tensor)
+            assert "to fill it, read into such a copy and then copy that back" in str(caught.value)
         await near.write(b"unharmed", remote)

@@ -6,8 +6,9 @@ import mmap
 import anyio
 import numpy
 import pytest
-from stand_in_tensors import CUDA, Parameter, Tensor, bfloat16
-from transfer_helpers import KIB, MIB, noise
+from stand_in_tensors import CUDA, JaxArray, Parameter, Tensor, bfloat16
+from targets import soft_target
+from transfer_helpers import KIB, MIB, noise, open_ends
 
 from anyrdma import UnsupportedError
 from anyrdma.transfer import DeclinedError, Spec, WithdrawnError
@@ -180,3 +181,42 @@ async def test_gpu_memory_moves_on_a_device_and_soft_refuses_it(agents, target):
         assert (destination.array == source.array).all()
         await ends.sending_agent.register(source)
         assert (await ends.move(source) == source.array).all()
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        [("id", "i4"), ("score", "f4")],
+        numpy.dtype([("flag", "u1"), ("when", "M8[ns]"), ("box", ">f4", (2, 2))], align=True),
+        [(("A title", "name"), "U3"), ("inner", [("x", "S2"), ("y", "c8")])],
+        {"names": ["b", "a"], "formats": ["u2", "u2"], "offsets": [4, 0], "itemsize": 8},
+        ">m8[25s]",
+    ],
+    ids=["plain", "aligned", "nested", "with gaps", "a duration"],
+)
+async def test_read_keeps_any_dtype_of_numpys(dtype):
+    source = numpy.ones(3, dtype)
+    async with open_ends(soft_target()) as ends:
+        for records in source, source.view(numpy.recarray):
+            copy = await ends.move(records)
+            assert (copy.dtype, copy.tobytes()) == (source.dtype, source.tobytes())
+            assert copy.dtype.fields == source.dtype.fields
+
+
+async def test_records_that_numpy_did_not_describe_are_not_taken_for_numbers():
+    source = numpy.array([(7, 1.5)], [("id", "i4"), ("score", "f4")])
+    async with open_ends(soft_target()) as ends:
+        copy = await ends.move(memoryview(source))
+    assert (copy.dtype, copy.tobytes()) == ("V8", source.tobytes())
+
+
+async def test_what_a_transfer_would_spoil_is_refused():
+    async with open_ends(soft_target()) as ends:
+        with pytest.raises(ValueError, match="mask, which would be lost"):
+            await ends.sender.send(b"", numpy.ma.array([1, 2], mask=[0, 1]))
+        async with ends.offered(JaxArray(noise(8))) as (offer, _):
+            with pytest.raises(ValueError, match="read-only"):
+                await offer.read_into(JaxArray(numpy.zeros(8, "u1")))
+            with pytest.raises(ValueError, match=r"to fill it, .* copy that back"):
+                await offer.read_into(numpy.zeros(16, "u1")[::2])
+            assert (await offer.read() == noise(8)).all()

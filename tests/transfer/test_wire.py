@@ -35,6 +35,10 @@ OFFERS = {
     "05 0a0b0c0d 00007f0000001000": wire.OfferBody(
         b"!", Structure.MAPPING, [WEIGHT], None, {5: PLACES[:1]}
     ),
+    f"02 00 0100 00000000 00000002 00000000 0000000000000000 {LAYER_BYTES} {LAYER_BYTES}"
+    "00000000 00000001 0000000000000008": wire.OfferBody(
+        b"", Structure.SEQUENCE, [LAYER] * 2, None, {}, {0: (1, 8)}
+    ),
 }
 
 
@@ -68,7 +72,7 @@ def test_golden_hello():
     assert wire.decode_hello(golden) == NICS
 
 
-@pytest.mark.parametrize("golden", OFFERS, ids=["header", "single", "pages", "homes"])
+@pytest.mark.parametrize("golden", OFFERS, ids=["header", "single", "pages", "homes", "ties"])
 def test_golden_offers(golden):
     data = bytes.fromhex(golden)
     assert wire.encode_offer(OFFERS[golden]) == data

@@ -11,6 +11,7 @@ from typing import Final, NoReturn
 from .._model.errors import RdmaError, UnsupportedError
 from .._model.operations import Segment
 from .._model.provider import Access
+from .._util.tensors import use_a_copy
 from .framer import Framer
 from .pages import PageReads
 
@@ -26,8 +27,8 @@ def _not_host_memory() -> UnsupportedError:
     return UnsupportedError(
         errno.EOPNOTSUPP,
         "the soft provider moves data with the CPU, so it cannot register GPU or device memory; "
-        "copy it to the host first, as with tensor.cpu(), or connect through an RDMA device. For "
-        "host memory, pass host_accessible=True to register_address",
+        f"connect through an RDMA device. Or else, {use_a_copy('tensor.cpu()')}. For host memory, "
+        "pass host_accessible=True to register_address",
     )
 
 

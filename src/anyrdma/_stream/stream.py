@@ -17,6 +17,7 @@ from .._core.memory.regions import MemoryRegion
 from .._core.running.runtime import Stage, close_after_block
 from .._util.buffers import flat_view
 from .._util.interrupts import defers_ctrl_c
+from .._util.tensors import check_in_place, mark_written, tensor_of
 from .driver import StreamDriver
 
 if TYPE_CHECKING:
@@ -90,6 +91,13 @@ class RdmaStream(ByteStream):
                 if not view:
                     raise ValueError("receive_into: the buffer is empty")
                 await self._driver.wait_for_input()
+                if type(buffer) is not bytearray and (tensor := tensor_of(view)):
+                    try:
+                        # This comes first, so that the bytes stay in the stream if it raises.
+                        check_in_place([tensor])
+                        mark_written([tensor])
+                    finally:
+                        del tensor
                 return self._driver.read_into(view)
         finally:
             del buffer  # See flat_view.

@@ -7,7 +7,7 @@ from pickle import PickleBuffer
 from traceback import clear_frames
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .tensors import Tensor, find_tensor, is_tensor, view_at
+from .tensors import Tensor, find_tensor, is_tensor, use_a_copy, view_at
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer as _Buffer
@@ -34,8 +34,8 @@ def flat_view(buffer: Buffer) -> memoryview:
         del buffer
     if isinstance(found, Tensor):
         raise TypeError(
-            "this call copies with the CPU, which cannot reach a GPU's memory; pass tensor.cpu(), "
-            "or use a connection's send, write or read_into"
+            "this call copies with the CPU, which cannot reach a GPU's memory as a connection's "
+            f"send, write and read_into can; {use_a_copy('tensor.cpu()')}"
         )
     return found
 
@@ -55,16 +55,14 @@ def locate(buffer: Buffer) -> memoryview | Tensor:
         tensor = find_tensor(buffer)
         if tensor.nbytes and not tensor.on_host:
             return tensor
-        return view_at(tensor.address, tensor.nbytes, tensor.owner, readonly=tensor.readonly)
+        return view_at(tensor.address, tensor.nbytes, tensor, readonly=tensor.readonly)
     except Exception as error:
         del buffer
         clear_frames(error.__traceback__)
         if not isinstance(error, BufferError):
             raise
-        raise ValueError(
-            "the buffer is not contiguous; pass a contiguous copy, "
-            "such as numpy.ascontiguousarray(array)"
-        ) from None
+        remedy = use_a_copy("numpy.ascontiguousarray(array)")
+        raise ValueError(f"the buffer is not contiguous; {remedy}") from None
 
 
 @lru_cache(maxsize=64)

@@ -8,6 +8,9 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+from .cuda import QueuedWork
+from .tensors import Tensor
+
 _NO_BYTES = ctypes.c_char * 0
 
 
@@ -140,7 +143,16 @@ class _CudaBytes:
 class Arrays:
     """Holds the memory of a call's ``arrays`` for the length of a ``with`` block."""
 
-    __slots__ = ("buffers", "is_kept", "paging", "specs", "structure")
+    __slots__ = (
+        "are_apart",
+        "buffers",
+        "is_kept",
+        "paging",
+        "specs",
+        "structure",
+        "tensors",
+        "work",
+    )
 
     def __init__(self, structure: Structure) -> None:
         self.structure = structure
@@ -149,6 +161,11 @@ class Arrays:
         self.paging: Paging | None = None
         #: Whether a ``Pages`` holds the memory, for any number of calls.
         self.is_kept = False
+        #: Whether it is known that no array would overwrite another, which saves looking.
+        self.are_apart = False
+        self.tensors: list[Tensor] = []
+        #: What GPUs have to finish before a NIC may touch the memory.
+        self.work: QueuedWork | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -157,6 +174,9 @@ class Arrays:
         if not self.is_kept:
             for buffer in self.buffers:
                 buffer.release()
+            self.tensors.clear()
+            if self.work is not None:
+                self.work.close()
 
 
 def label(structure: Structure, position: int, name: object) -> str:

@@ -1,11 +1,16 @@
-"""Finding another library's tensor in memory, through DLPack or CUDA's array interface."""
+"""Finding another library's tensor in memory, and telling that library of our writes."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+from .cuda import QueuedWork, driver, has_driver
+from .storages import Hold
 
 # DLPack's device types. Page-locked memory of CUDA and ROCm is the host's.
 _ON_HOST = {1, 3, 11}
@@ -28,6 +33,7 @@ _FIXED_TYPES = {
     17: "float4_e2m1fn",
 }
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+_LEGACY_DEFAULT_STREAM = 1
 
 
 class Tensor(NamedTuple):
@@ -42,6 +48,11 @@ class Tensor(NamedTuple):
     on_host: bool
     #: The memory stays allocated for as long as this lives.
     owner: object
+    #: What the program passed.
+    value: Any
+    is_pytorch: bool = False
+    #: For a GPU's memory, what has to be done before a NIC may touch it.
+    work: QueuedWork | None = None
 
 
 class _DLTensor(ctypes.Structure):
@@ -83,49 +94,124 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def find_tensor(value: Any) -> Tensor:
+def use_a_copy(copy: str) -> str:
+    """Return the remedy for an array that cannot be used. Filling a copy would not fill it."""
+    return f"to send it, pass {copy}; to fill it, read into such a copy and then copy that back"
+
+
+def find_tensor(value: Any, work: QueuedWork | None = None) -> Tensor:
     """Say where a tensor is, without copying it or touching its memory.
 
+    :param work: gets a GPU tensor's stream, and is left for the caller to record
     :raises ValueError: if it is not contiguous, or its library will not share it
     """
-    if getattr(value, "requires_grad", False):
-        # PyTorch shares only tensors that autograd does not track. This one has the same memory.
-        value = value.detach()
-    is_pytorch = hasattr(value, "untyped_storage")
-    if is_pytorch and (value.is_neg() or value.is_conj()):
-        raise ValueError(
-            "the tensor's memory differs from its values; pass tensor.resolve_conj().resolve_neg()"
-        )
-    tensor = _find(value)
-    # PyTorch shares even a tensor whose storage has been shrunk, as FSDP does to parameters.
-    if tensor.nbytes and (not tensor.address or (is_pytorch and not _fits_storage(value, tensor))):
-        raise ValueError("the tensor has no memory: its storage is freed, or was never allocated")
+    torch = sys.modules.get("torch")
+    if isinstance(value, getattr(torch, "Tensor", ())):
+        tensor = _from_pytorch(torch, value, work)
+    elif hasattr(value, "__dlpack__"):
+        tensor = _from_dlpack(value, work)
+    else:
+        tensor = _from_cuda_interface(value, work)
+    if tensor.nbytes and not tensor.address:
+        raise ValueError(_NO_MEMORY)
+    if work is None and tensor.work is not None:
+        tensor.work.record()
     return tensor
 
 
-def _fits_storage(value: Any, tensor: Tensor) -> bool:
-    end = value.storage_offset() * value.element_size() + tensor.nbytes
-    return bool(end <= value.untyped_storage().nbytes())
+_NO_MEMORY = "the tensor has no memory: its storage is freed, or was never allocated"
 
 
-def _find(value: Any) -> Tensor:
-    if not hasattr(value, "__dlpack__"):
-        return _from_cuda_interface(value)
-    device_type, _ = value.__dlpack_device__()
+def _elsewhere(place: str) -> ValueError:
+    return ValueError(
+        f"the tensor is in neither the host's memory nor CUDA's ({place}), so it needs "
+        f"register_dmabuf or register_address. Or else, {use_a_copy('a copy on the host')}"
+    )
+
+
+def _not_in_place(reason: object) -> ValueError:
+    remedy = use_a_copy("a plain, dense copy")
+    return ValueError(f"the tensor cannot be used in place ({reason}); {remedy}")
+
+
+def _not_contiguous() -> ValueError:
+    return ValueError(f"the tensor is not contiguous; {use_a_copy('tensor.contiguous()')}")
+
+
+def _from_pytorch(torch: Any, value: Any, work: QueuedWork | None) -> Tensor:
+    """DLPack would not hold the memory, and refuses a tensor on any GPU but the current one."""
+    if not (on_host := value.is_cpu) and (not value.is_cuda or torch.version.hip):
+        raise _elsewhere(f"it is on {value.device}")
+    if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+        raise _not_in_place("it is sparse, quantized or nested")
+    if value.is_neg() or value.is_conj():
+        remedy = use_a_copy("tensor.resolve_conj().resolve_neg()")
+        raise ValueError(f"the tensor's memory differs from its values; {remedy}")
+    if not value.is_contiguous():
+        raise _not_contiguous()
+    address, nbytes, itemsize, hold = 0, value.nbytes, value.itemsize, None
+    if nbytes:
+        storage, start = value.untyped_storage(), value.storage_offset() * itemsize
+        # A subclass that wraps other tensors, such as DTensor, has a storage with no memory.
+        if value.data_ptr() == start:
+            raise ValueError(_NO_MEMORY)
+        hold = Hold(storage)
+        address = value.data_ptr()
+        if start + nbytes > storage.nbytes():
+            del hold
+            raise ValueError(_NO_MEMORY)
+    if not on_host:
+        work = work or QueuedWork()
+        work.add(value.device.index, torch.cuda.current_stream(value.device).cuda_stream)
+    dtype, shape = _pytorch_name(value.dtype), tuple(value.shape)
+    return Tensor(address, nbytes, dtype, shape, itemsize, False, on_host, hold, value, True, work)
+
+
+@functools.cache
+def _pytorch_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _from_dlpack(value: Any, work: QueuedWork | None) -> Tensor:
+    device_type, gpu = value.__dlpack_device__()
     if device_type not in _ON_HOST | _ON_CUDA:
-        raise ValueError(
-            f"the tensor is in neither the host's memory nor CUDA's (DLPack device type "
-            f"{int(device_type)}); copy it to the host, or use register_dmabuf or register_address"
-        )
+        raise _elsewhere(f"DLPack device type {int(device_type)}")
+    stream = None
+    if device_type in _ON_CUDA:
+        # This must be a real stream. The standard has -1 for none, but JAX takes that for a handle.
+        work = work or QueuedWork()
+        stream = work.own_stream(gpu)
     try:
-        return _from_capsule(_export(value, on_host=device_type in _ON_HOST))
+        return _from_capsule(_export(value, stream), value, work)
     except (BufferError, RuntimeError) as error:
-        # PyTorch's DLPack refuses a tensor on any GPU but the current one.
         if device_type in _ON_CUDA and hasattr(value, "__cuda_array_interface__"):
-            return _from_cuda_interface(value)
-        raise ValueError(
-            f"the tensor cannot be used in place ({error}); pass a plain, dense copy"
-        ) from None
+            return _from_cuda_interface(value, work)
+        raise _not_in_place(error) from None
+
+
+def mark_written(tensors: Iterable[Tensor]) -> None:
+    """Tell autograd of a write, so that it refuses to go backward through the old values.
+
+    Call this before a write and after it, since other tasks and threads compute meanwhile.
+    """
+    if values := [tensor.value for tensor in tensors if tensor.is_pytorch]:
+        sys.modules["torch"].autograd.graph.increment_version(values)
+
+
+def check_in_place(tensors: Iterable[Tensor]) -> None:
+    """Raise if a tensor has left the memory in which it was found, and so misses what is there."""
+    for tensor in tensors:
+        if tensor.is_pytorch and tensor.nbytes and tensor.value.data_ptr() != tensor.address:
+            raise RuntimeError(
+                "the tensor's storage was resized, freed or replaced while it was registered or "
+                "being filled, so the tensor is no longer in that memory; register or read it again"
+            )
+
+
+def tensor_of(view: memoryview) -> Tensor | None:
+    """Return the tensor that is the owner of a view from :func:`view_at`, if one is."""
+    owner = getattr(view.obj, "owner", None)
+    return owner if type(owner) is Tensor else None
 
 
 def view_at(address: int, length: int, owner: object, *, readonly: bool = False) -> memoryview:
@@ -138,9 +224,10 @@ def view_at(address: int, length: int, owner: object, *, readonly: bool = False)
     return view.toreadonly() if readonly else view
 
 
-def _export(value: Any, *, on_host: bool) -> object:
-    # -1 asks for no synchronization. That is the caller's job, since a NIC has no CUDA stream.
-    stream = None if on_host else -1
+def _export(value: Any, stream: int | None) -> object:
+    if getattr(value, "requires_grad", False):
+        # Libraries share only tensors whose gradients they do not track. This has the same memory.
+        value = value.detach()
     try:
         return value.__dlpack__(stream=stream, max_version=(1, 0), copy=False)
     except TypeError:
@@ -148,7 +235,16 @@ def _export(value: Any, *, on_host: bool) -> object:
         return value.__dlpack__(stream=stream)
 
 
-def _from_capsule(capsule: object) -> Tensor:
+def _is_immutable(value: Any) -> bool:
+    """Say what DLPack could not before its version 1."""
+    kind = type(value)
+    # JAX has a __setitem__, which only raises.
+    if kind.__module__.partition(".")[0] in ("jax", "jaxlib"):
+        return True
+    return hasattr(kind, "__getitem__") and not hasattr(kind, "__setitem__")
+
+
+def _from_capsule(capsule: object, value: Any, work: QueuedWork | None) -> Tensor:
     """The capsule is not consumed, so its own destructor frees the tensor when it is dropped."""
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
@@ -158,7 +254,7 @@ def _from_capsule(capsule: object) -> Tensor:
             raise BufferError(f"it comes as version {managed.major} of DLPack")
         tensor, readonly = managed.dl_tensor, bool(managed.flags & _READ_ONLY_FLAG)
     else:
-        tensor, readonly = _DLTensor.from_address(pointer), False
+        tensor, readonly = _DLTensor.from_address(pointer), _is_immutable(value)
     code, bits, lanes = tensor.code, tensor.bits, tensor.lanes
     if bits * lanes % 8:
         raise BufferError("its elements are not whole bytes")
@@ -175,10 +271,12 @@ def _from_capsule(capsule: object) -> Tensor:
         readonly,
         tensor.device_type in _ON_HOST,
         capsule,
+        value,
+        work=work,
     )
 
 
-def _from_cuda_interface(value: Any) -> Tensor:
+def _from_cuda_interface(value: Any, work: QueuedWork | None) -> Tensor:
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise ValueError("the array has a mask, which would be lost; pass its data")
@@ -193,7 +291,13 @@ def _from_cuda_interface(value: Any) -> Tensor:
         own_name = str(getattr(value, "dtype", f"void{8 * size}"))
         dtype = "bool" if kind == "b" else own_name.rpartition(".")[2]
     address, readonly = interface["data"]
-    return Tensor(address, math.prod(shape) * size, dtype, shape, size, readonly, False, value)
+    nbytes = math.prod(shape) * size
+    # Before version 3 the interface named no stream. Since then, none means that there is no work.
+    stream = interface.get("stream") if interface["version"] >= 3 else _LEGACY_DEFAULT_STREAM
+    if stream is not None and nbytes and has_driver():
+        work = work or QueuedWork()
+        work.add(driver().gpu_of(address), stream)
+    return Tensor(address, nbytes, dtype, shape, size, readonly, False, value, value, work=work)
 
 
 def _check_contiguous(shape: Sequence[int], strides: Sequence[int], step: int) -> None:
@@ -201,7 +305,5 @@ def _check_contiguous(shape: Sequence[int], strides: Sequence[int], step: int) -
         return
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if size != 1 and stride != step:
-            raise ValueError(
-                "the tensor is not contiguous; pass a contiguous copy, such as tensor.contiguous()"
-            )
+            raise _not_contiguous()
         step *= size

@@ -7,6 +7,7 @@ import math
 import mmap
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from operator import index
 from typing import Any, final
 
@@ -15,6 +16,7 @@ from anyio.lowlevel import checkpoint
 
 from .._util.fields import plain
 from .._util.layout import overlap
+from .._util.tensors import Tensor, check_in_place, mark_written
 from ..transfer import Peer
 from . import _moving as moving
 from . import _reducing as reducing
@@ -34,6 +36,7 @@ from ._operands import (
     release,
     shorten,
     summary,
+    tensors_in,
 )
 from ._wire import LONGEST_INLINE, Failure, GroupError
 
@@ -150,19 +153,17 @@ class Group:
             if size <= LONGEST_INLINE and not on_host:
                 call += " on a GPU"
             call += f", root={root})"
+            algorithm: Callable[..., Awaitable[None]]
             if size > _LONGEST_BY_TREE and self.size > 2:
                 longest = size // (_CHUNKS_PER_RANK * self.size)
-                chunks = chunks_of(found, min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK))
-                await self._run(call, moving.broadcast_along_chain, chunks, root)
-                return
-            (parts,) = chunks_of(found, size)
-            if size > LONGEST_INLINE or not on_host:
-                await self._run(call, moving.broadcast_down_tree, parts, root)
-                return
-            packed = memoryview(bytearray().join(parts))
-            await self._run(call, moving.broadcast_down_tree, packed, root)
-            for part in parts if self._rank != root else ():
-                part[:], packed = packed[: len(part)], packed[len(part) :]
+                data = chunks_of(found, min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK))
+                algorithm = moving.broadcast_along_chain
+            else:
+                (data,) = chunks_of(found, size)
+                is_short = size <= LONGEST_INLINE and on_host
+                algorithm = moving.broadcast_packed if is_short else moving.broadcast_down_tree
+            filled = found.tensors if self._rank != root else []
+            await self._run(call, moving.broadcast, found, algorithm, data, root, filled=filled)
 
     @letting_go
     async def all_reduce(self, array: Any, op: str = "sum") -> None:
@@ -173,11 +174,12 @@ class Group:
         """
         operand, arithmetic = _to_reduce(array, op, writable=True)
         call = f"all_reduce({summary([operand.spec])}, op={arithmetic.op})"
+        run = partial(self._run, call, filled=tensors_in([operand.data]))
         if len(operand.data) <= LONGEST_INLINE:
-            await self._run(call, reducing.all_reduce_by_doubling, operand.data, arithmetic)
+            await run(reducing.all_reduce_by_doubling, operand.data, arithmetic)
             return
         blocks = cut(operand, even_counts(math.prod(operand.spec.shape), self.size))
-        await self._run(call, reducing.round_ring, blocks, arithmetic, self._spare(), True)
+        await run(reducing.round_ring, blocks, arithmetic, self._spare(), True)
 
     @letting_go
     async def reduce(self, array: Any, op: str = "sum", root: int = 0) -> None:
@@ -185,13 +187,12 @@ class Group:
         root = self._checked_rank("root", root)
         operand, arithmetic = _to_reduce(array, op, writable=self._rank == root)
         call = f"reduce({summary([operand.spec])}, op={arithmetic.op}, root={root})"
+        filled = tensors_in([operand.data]) if self._rank == root else []
+        run = partial(self._run, call, filled=filled)
         if len(operand.data) <= _LONGEST_BY_TREE:
-            await self._run(call, reducing.reduce_up_tree, operand.data, arithmetic, root)
+            await run(reducing.reduce_up_tree, operand.data, arithmetic, root)
         else:
-            spare = self._spare()
-            await self._run(
-                call, reducing.reduce_along_chain, operand.data, arithmetic, spare, root
-            )
+            await run(reducing.reduce_along_chain, operand.data, arithmetic, self._spare(), root)
 
     @letting_go
     async def reduce_scatter(
@@ -214,7 +215,8 @@ class Group:
         parts = shorten(list(map(str, shares)), "parts")
         call = f"reduce_scatter({summary([operand.spec])}, op={arithmetic.op}, counts={parts})"
         blocks = cut(operand, shares)
-        await self._run(call, reducing.round_ring, blocks, arithmetic, self._spare(), False)
+        run = partial(self._run, call, filled=tensors_in([operand.data]))
+        await run(reducing.round_ring, blocks, arithmetic, self._spare(), False)
         if hasattr(array, "reshape"):
             return array.reshape(-1)[sum(shares[: self._rank]) :][: shares[self._rank]]
         import numpy
@@ -231,27 +233,26 @@ class Group:
         own = one_array("array", array, writable=False)
         blocks = blocks_of("into", into, self.size, writable=True)
         check_fit("into", blocks, own, self._rank)
-        # Blocks are passed on, so this would spoil the other ranks' results too.
-        if isinstance(into, Sequence) and overlap(block.data for block in blocks):
-            raise ValueError("the arrays of into overlap; give each rank one of its own")
         call, views = f"all_gather({_shape_of(own, blocks)})", [block.data for block in blocks]
-        await self._run(call, moving.all_gather, views, own.data)
+        _check_apart(into, views)
+        await self._run(call, moving.all_gather, views, own.data, filled=tensors_in(views))
 
     @letting_go
     async def gather(self, into: Any, array: Any, root: int = 0) -> None:
         """As :meth:`all_gather`, on the root alone. The others' ``into`` is ignored."""
         own = one_array("array", array, writable=False)
         root, blocks = self._blocks_at_root("into", into, own, root, writable=True)
-        await self._run(f"gather({_kind(own)}, root={root})", moving.gather, blocks, own.data, root)
+        _check_apart(into, blocks)
+        call = f"gather({_kind(own)}, root={root})"
+        await self._run(call, moving.gather, blocks, own.data, root, filled=tensors_in(blocks))
 
     @letting_go
     async def scatter(self, into: Any, array: Any, root: int = 0) -> None:
         """Put a block of the root's ``array`` in each rank's ``into``. See :meth:`all_gather`."""
         own = one_array("into", into, writable=True)
         root, blocks = self._blocks_at_root("array", array, own, root, writable=False)
-        await self._run(
-            f"scatter({_kind(own)}, root={root})", moving.scatter, own.data, blocks, root
-        )
+        call, filled = f"scatter({_kind(own)}, root={root})", tensors_in([own.data])
+        await self._run(call, moving.scatter, own.data, blocks, root, filled=filled)
 
     @letting_go
     async def all_to_all(self, into: Any, array: Any) -> None:
@@ -267,9 +268,10 @@ class Group:
         if overlap(*views):
             raise ValueError(
                 "all_to_all cannot work in place, and blocks of into overlap each other or array; "
-                "pass a copy"
+                "give into memory of its own"
             )
-        await self._run(f"all_to_all({_kind(out[0])})", moving.all_to_all, *views)
+        call = f"all_to_all({_kind(out[0])})"
+        await self._run(call, moving.all_to_all, *views, filled=tensors_in(views[0]))
 
     def _blocks_at_root(
         self, name: str, value: Any, own: Operand, root: int, *, writable: bool
@@ -292,16 +294,24 @@ class Group:
         return self._scratch[:]
 
     async def _run(
-        self, call: str, algorithm: Callable[..., Awaitable[None]], *arguments: object
+        self,
+        call: str,
+        algorithm: Callable[..., Awaitable[None]],
+        *arguments: object,
+        filled: Sequence[Tensor] = (),
     ) -> None:
         collective = Collective(
             self._contexts, self._context, self._members, self._rank, call, self._timeout
         )
+        mark_written(filled)
         try:
             await collective.run(algorithm, *arguments)
         except BaseException:
             release(arguments)
             raise
+        finally:
+            mark_written(filled)
+        check_in_place(filled)
 
     def __repr__(self) -> str:
         node = self._node
@@ -319,6 +329,11 @@ def checked_timeout(timeout: float | None) -> float:
 def _to_reduce(array: Any, op: str, *, writable: bool) -> tuple[Operand, Arithmetic]:
     operand = one_array("array", array, writable=writable)
     return operand, arithmetic_for(array, operand.spec.dtype, operand.spec.itemsize, op)
+
+
+def _check_apart(into: Any, blocks: Sequence[memoryview]) -> None:
+    if isinstance(into, Sequence) and overlap(blocks):
+        raise ValueError("the arrays of into overlap; give each rank one of its own")
 
 
 def _kind(operand: Operand) -> str:

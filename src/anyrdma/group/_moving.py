@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from struct import Struct
+from typing import Any
 
 import anyio
 
-from .._util.layout import address_of
+from .._util.layout import Arrays, address_of
+from .._util.ties import repeats_in, ties_of
 from ._collective import Collective, Data
 from ._operands import letting_go
 
 #: One chunk is prepared while another moves.
 LANES = 2
 NOTHING = memoryview(bytearray())
+#: For each array of a broadcast, what ``Ties`` holds. No chunk has this tag.
+_TIE, _TIES_TAG = Struct(">IQ"), 0xFFFF_FFFF
 
 
 async def in_lanes(count: int, work: Callable[[int, int], Awaitable[None]]) -> None:
@@ -53,12 +58,44 @@ async def barrier(ranks: Collective) -> None:
         await ranks.exchange(to, NOTHING, source, NOTHING, distance)
 
 
-async def broadcast_down_tree(ranks: Collective, data: Data, root: int) -> None:
+async def broadcast(
+    ranks: Collective,
+    arrays: Arrays,
+    algorithm: Callable[[Collective, Any, int], Awaitable[None]],
+    data: object,
+    root: int,
+) -> None:
+    """Run either algorithm, once it is safe to read or to fill the arrays."""
+    if (count := len(arrays.buffers)) > 1:
+        # Each rank's arrays may share memory only as the root's do.
+        table = memoryview(bytearray(count * _TIE.size))
+        is_root = ranks.rank == root
+        own = ties_of(arrays)
+        for number in range(count) if is_root else ():
+            _TIE.pack_into(table, number * _TIE.size, *own.get(number, (number, 0)))
+        await broadcast_down_tree(ranks, table, root, _TIES_TAG)
+        if own and not is_root:
+            ties = dict(enumerate(_TIE.iter_unpack(table)))
+            repeats_in(arrays, range(count), ties, arrays.paging is not None)
+    if arrays.work is not None:
+        await arrays.work.wait()
+    await algorithm(ranks, data, root)
+
+
+async def broadcast_down_tree(ranks: Collective, data: Data, root: int, tag: int = 0) -> None:
     parent, children = tree(ranks.rank, ranks.size, root)
     if parent is not None:
-        await ranks.receive(parent, 0, data)
+        await ranks.receive(parent, tag, data)
     for child in children:
-        await ranks.send(child, 0, data)
+        await ranks.send(child, tag, data)
+
+
+async def broadcast_packed(ranks: Collective, parts: Sequence[memoryview], root: int) -> None:
+    """Short parts go down the tree as one message."""
+    packed = memoryview(bytearray().join(parts))
+    await broadcast_down_tree(ranks, packed, root)
+    for part in parts if ranks.rank != root else ():
+        part[:], packed = packed[: len(part)], packed[len(part) :]
 
 
 async def broadcast_along_chain(ranks: Collective, chunks: Sequence[Data], root: int) -> None:

@@ -13,8 +13,9 @@ from itertools import accumulate, pairwise
 from traceback import clear_frames
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from .._util.describing import describe
+from .._util.describing import Ranges, describe
 from .._util.layout import Arrays, Structure, extents_of
+from .._util.tensors import Tensor, tensor_of, use_a_copy
 from ..transfer import Spec
 
 #: In a signature, more specs than this are replaced by a digest.
@@ -92,7 +93,8 @@ def blocks_of(name: str, value: Any, size: int, *, writable: bool) -> list[Opera
 
 def check_c_order(name: str, spec: Spec) -> None:
     if spec.order != "C":
-        raise ValueError(f"{name} is in Fortran order; pass numpy.ascontiguousarray({name})")
+        remedy = use_a_copy(f"numpy.ascontiguousarray({name})")
+        raise ValueError(f"{name} is in Fortran order; {remedy}")
 
 
 def check_fit(name: str, blocks: Sequence[Operand], own: Operand, rank: int) -> None:
@@ -113,11 +115,16 @@ def _in_order_of_names(arrays: Arrays) -> Arrays:
         return arrays
     ordered = Arrays(arrays.structure)
     ordered.paging, ordered.is_kept = arrays.paging, arrays.is_kept
+    ordered.tensors, ordered.work = arrays.tensors, arrays.work
     pairs = zip(arrays.specs, arrays.buffers, strict=True)
     for spec, buffer in sorted(pairs, key=lambda pair: pair[0].name or ""):
         ordered.specs.append(spec)
         ordered.buffers.append(buffer)
     return ordered
+
+
+def tensors_in(views: Iterable[memoryview]) -> list[Tensor]:
+    return [tensor for view in views if (tensor := tensor_of(view))]
 
 
 def even_counts(count: int, size: int) -> list[int]:
@@ -148,15 +155,15 @@ def shorten(texts: Sequence[str], what: str) -> str:
     return f"{len(texts)} {what} ({texts[0][:80]}, ...; digest {digest})"
 
 
-def chunks_of(arrays: Arrays, longest: int) -> list[list[Any]]:
+def chunks_of(arrays: Arrays, longest: int) -> list[Ranges]:
     """Cut any arrays into lists of byte ranges, each with ``longest`` bytes but the last."""
-    chunks: list[list[Any]] = [[]]
+    chunks = [Ranges()]
     room = longest
     for buffer, spec in zip(arrays.buffers, arrays.specs, strict=True):
         for offset, length in extents_of(arrays.paging, 0, spec.nbytes):
             while length:
                 if not room:
-                    chunks.append([])
+                    chunks.append(Ranges())
                     room = longest
                 size = min(length, room)
                 chunks[-1].append(buffer.part(offset, size, writable=buffer.writable).registrable)

@@ -78,7 +78,7 @@ async def all_gather_single(group: Group, output: Tensor, tensor: Tensor) -> Non
 
 
 async def gather(group: Group, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
-    staged = list(map(dense, outputs))
+    staged = _apart(outputs)
     await group.gather(list(map(flat, staged)), flat(dense(tensor)), root)
     _store_all(outputs, staged)
 

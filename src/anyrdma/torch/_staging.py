@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._util.tensors import view_at
+from .._util.tensors import find_tensor, use_a_copy, view_at
 
 #: NumPy costs less for each call than PyTorch, and starts no threads. Its float16 is slow, though.
 _IN_NUMPY = {
@@ -33,7 +33,8 @@ def checked(tensor: Tensor, *, may_be_sparse: bool = False) -> Tensor:
         )
     if tensor.layout != torch.strided:
         if not (may_be_sparse and tensor.is_sparse):
-            raise ValueError(f"this call takes no {tensor.layout} tensor; pass tensor.to_dense()")
+            remedy = use_a_copy("tensor.to_dense()")
+            raise ValueError(f"this call takes no {tensor.layout} tensor; {remedy}")
     elif tensor.numel() and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize:
         raise ValueError(
             f"this {type(tensor).__name__} has no memory of its own; of a DTensor, pass to_local()"
@@ -50,13 +51,15 @@ def dense(tensor: Tensor) -> Tensor:
 
 def bytes_of(tensor: Tensor) -> memoryview:
     """Return a dense tensor's memory. ``tensor.numpy()`` would stop FSDP from ever freeing it."""
-    return view_at(tensor.data_ptr(), tensor.nbytes, tensor, readonly=False)
+    found = find_tensor(tensor)
+    return view_at(found.address, found.nbytes, found.owner)
 
 
 def flat(tensor: Tensor) -> Any:
     """Return a dense tensor as an array of one dimension, since ranks may differ in shape."""
     if (dtype := _IN_NUMPY.get(tensor.dtype)) is None:
-        return tensor.detach().view(-1)
+        # Unlike detach(), this has a version of its own, so every dtype looks alike to autograd.
+        return tensor.data.view(-1)
     return numpy.frombuffer(bytes_of(tensor), dtype)
 
 

@@ -9,12 +9,13 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial as bind
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar, final
+from typing import Any, Generic, NoReturn, Self, TypeVar, final
 
 import anyio
 from anyio.abc import AsyncResource
 
 from .. import Options
+from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.layout import Spec
 from .._util.loop_thread import Call, LoopThread, seconds_in
@@ -76,6 +77,25 @@ def _close(
             Call(thread, function, *arguments).run()
 
 
+def _with_arrays(
+    thread: LoopThread[Agent], function: Callable[[Any], Awaitable[_T]], arrays: Any
+) -> Call[_T]:
+    """Take the arrays in the caller's thread, which has the CUDA stream and may free them next."""
+    try:
+        return Call(thread, function, describe(arrays))
+    except Exception as error:
+        return Call(thread, _raise, error)
+    finally:
+        del function, arrays
+
+
+async def _raise(error: Exception) -> NoReturn:
+    try:
+        raise error
+    finally:
+        del error
+
+
 def _has_failed(error: BaseException | None) -> bool:
     return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
@@ -132,7 +152,7 @@ class BlockingAgent(_Blocking[Agent]):
 
     def register(self, arrays: Any, timeout: float | None = None) -> BlockingPinned:
         """See :meth:`Agent.register`."""
-        call = Call(self._thread, self._inner.register, arrays)
+        call = _with_arrays(self._thread, self._inner.register, arrays)
         # Here and below, these may be temporary views, which a traceback would keep alive.
         del arrays
         return BlockingPinned(self._thread, _open(call, self._thread, timeout))
@@ -165,7 +185,7 @@ class BlockingPeer(_Blocking[Peer]):
 
     def send(self, header: Any, arrays: Any = None, timeout: float | None = None) -> None:
         """See :meth:`Peer.send`."""
-        call = Call(self._thread, self._inner.send, header, arrays)
+        call = _with_arrays(self._thread, bind(self._inner.send, header), arrays)
         del header, arrays
         call.run(timeout)
 
@@ -174,7 +194,7 @@ class BlockingPeer(_Blocking[Peer]):
 
         Its ``cancel`` works at any stage, and returns once they may be changed.
         """
-        call = Call(self._thread, self._inner.send, header, arrays)
+        call = _with_arrays(self._thread, bind(self._inner.send, header), arrays)
         del header, arrays
         return call.start()
 
@@ -225,7 +245,7 @@ class BlockingOffer(_Blocking[Offer]):
 
     def read_into(self, arrays: Any, partial: bool = False, timeout: float | None = None) -> None:
         """See :meth:`Offer.read_into`."""
-        call = Call(self._thread, self._inner.read_into, arrays, partial)
+        call = _with_arrays(self._thread, bind(self._inner.read_into, partial=partial), arrays)
         del arrays
         call.run(timeout)
 
@@ -234,7 +254,7 @@ class BlockingOffer(_Blocking[Offer]):
 
         Its ``cancel`` works at any stage, and returns once nothing more can be written to them.
         """
-        call = Call(self._thread, self._inner.read_into, arrays, partial)
+        call = _with_arrays(self._thread, bind(self._inner.read_into, partial=partial), arrays)
         del arrays
         return call.start()
 

@@ -10,6 +10,8 @@ from anyio.lowlevel import checkpoint
 
 from .._util.describing import describe
 from .._util.layout import Arrays, Spec
+from .._util.tensors import mark_written
+from .._util.ties import repeats_in
 from ._arrays.matching import allocate, arrange, match
 from ._loans.borrowing import Borrowed, Borrower
 from ._loans.reading import read
@@ -54,7 +56,9 @@ class Offer:
         and the offer counts as declined.
 
         :param partial: whether a mapping may have only some of the sender's names
-        :raises ValueError: if they do not match. Nothing has moved, and the offer is still open.
+        :raises ValueError: if they do not match, or share memory as the sender's do not. Nothing
+            has moved, and the offer is still open.
+        :raises RuntimeError: if a tensor is given other memory meanwhile
         :raises WithdrawnError: if the sender's ``send`` has ended, or does meanwhile
         :raises ~anyio.BrokenResourceError: if the peer is lost, or no rail reaches it
         """
@@ -80,26 +84,29 @@ class Offer:
                 f"the offer has {self.nbytes} bytes, and max_bytes is {max_bytes}; raise that, "
                 f"or use read_into"
             )
-        _, structure, specs, _, _ = self._body
+        structure, specs = self._body.structure, self._body.specs
         arrays = arrange(structure, specs, allocate(structure, specs))
         with describe(arrays) as destination:
             # They were made to fit, though a dtype or an order may go by another name here.
-            destination.specs = list(specs)
+            destination.specs, destination.are_apart = list(specs), True
             await self._read(destination, False)
         return arrays
 
     async def _read(self, destination: Arrays, partial: bool) -> None:
         body, borrowed = self._body, self._borrowed
         numbers = match(body.structure, body.specs, destination, partial)
+        repeats = repeats_in(destination, numbers, body.ties, body.paging is not None)
+        mark_written(destination.tensors)
         self._is_reading = True
         try:
             if borrowed is None:
                 await checkpoint()
             else:
-                await read(self._borrower, borrowed, body, destination, numbers)
+                await read(self._borrower, borrowed, body, destination, numbers, repeats)
         finally:
             self._is_reading = False
             self._finish()
+            mark_written(destination.tensors)
 
     async def decline(self) -> None:
         """Tell the sender that the arrays will not be read, unless they have been."""

@@ -39,6 +39,7 @@ from .requests import (
 )
 from .staging import LocalData, Staging
 from .steps import WINDOW, longest_step
+from .tensor_work import after_run, before_run
 from .work import WorkQueues
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         self._inbox = inbox
         self._staging = Staging(qp)
         self._loop = qp.runtime.loop
+        self._tensors = qp.domain._tensors
 
     @property
     def domain(self) -> Domain:
@@ -162,6 +164,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         Page ``i`` goes from ``remote_offsets[i]`` to ``offsets[i]``. The offsets count bytes, and
         are sequences or, faster, NumPy arrays of integers. They are copied.
+
+        :raises ValueError: if their dtype cannot reach the whole region, so they may have wrapped
         """
         pages = PagedRequest(READ, region, offsets, remote, remote_offsets, length)
         return Batch(self._plan(pages))
@@ -195,6 +199,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         """
         qp, loop = self._qp, self._loop
         qp.check_caller()
+        if self._tensors:
+            work = await self._prepare_tensors(work)
         await loop.before_work()
         plan = self._queues.plan(work)
         if plan.steps is None:
@@ -210,7 +216,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         except BaseException as error:
             await abandon(run, error)
             raise
-        return run.result()
+        completion = run.result()
+        if self._tensors:
+            after_run(plan, self._tensors)
+        return completion
 
     @defers_ctrl_c
     async def post(self, work: Work) -> PendingWork:
@@ -220,6 +229,8 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
         """
         qp = self._qp
         qp.check_caller()
+        if self._tensors:
+            work = await self._prepare_tensors(work)
         await self._loop.checkpoint()
         plan = self._queues.plan(work)
         if plan.steps is None:
@@ -235,6 +246,10 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
             await abandon(run, error)
             raise
         return PendingWork(run)
+
+    async def _prepare_tensors(self, work: Work) -> Batch:
+        await before_run(plan := self._queues.plan(work), self._tensors)
+        return Batch(plan)
 
     async def _encode_with_sinks(self, plan: Plan) -> None:
         sinks = plan.sinks()

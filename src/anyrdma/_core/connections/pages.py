@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from array import array
 from collections.abc import Iterable, Mapping, Set
@@ -90,6 +91,8 @@ def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memor
             )
         if not offsets.size:
             return memoryview(array("Q"))
+        if offsets.itemsize < 8:
+            _check_width(name, offsets.dtype, last)
         # A negative offset becomes a huge one, so one comparison covers both ends.
         column = offsets.astype("Q", order="C")
         # For a short array, this is much faster than max().
@@ -99,6 +102,9 @@ def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memor
     else:
         try:
             offsets = list(offsets)
+            # The elements of a tensor have its dtype, and so may numbers that came from an array.
+            if offsets and type(offsets[0]) is not int:
+                _check_width(name, getattr(offsets[0], "dtype", None), last)
             values = array("Q", offsets)
         except TypeError as error:
             raise TypeError(f"{name} must be a sequence of integers: {error}") from None
@@ -116,6 +122,21 @@ def _column(name: str, offsets: Any, base: int, size: int, length: int) -> memor
         f"{name}[{position}] is {offset}, and a page of {length} bytes there lies outside the "
         f"region of {size} bytes"
     )
+
+
+def _check_width(name: str, dtype: Any, last: int) -> None:
+    """Refuse a dtype in which an offset may have wrapped, since it could look like a right one."""
+    if last > _largest(dtype):
+        raise ValueError(
+            f"{name} are {dtype}, which cannot hold offsets up to {last} as this region has, so "
+            f"they may have wrapped; convert the page numbers to int64 before multiplying them"
+        )
+
+
+@lru_cache(maxsize=32)
+def _largest(dtype: Any) -> int:
+    found = re.search(r"(u?)int(\d+)$", str(getattr(dtype, "name", dtype)))
+    return (1 << (int(found[2]) - (not found[1]) if found else 64)) - 1
 
 
 @lru_cache(maxsize=4)

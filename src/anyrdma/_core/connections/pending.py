@@ -15,6 +15,7 @@ from ..._util.patience import wait_for_peer
 from ..._util.signals import WaitingLine
 from ..running.runtime import Stage
 from .states import State
+from .tensor_work import after_run
 from .work import Run, WorkQueue
 
 
@@ -25,10 +26,11 @@ class PendingWork:
     Its buffers belong to the device until it is done, even if this object is dropped.
     """
 
-    __slots__ = ("_run",)
+    __slots__ = ("_is_seen", "_run")
 
     def __init__(self, run: Run) -> None:
         self._run = run
+        self._is_seen = False
 
     @property
     def done(self) -> bool:
@@ -48,7 +50,11 @@ class PendingWork:
         while not run.done:
             run.waiters = run.waiters or WaitingLine()
             await run.waiters.wait(lambda signal: qp.pump.wait(signal, qp))
-        return run.result()
+        completion = run.result()
+        if qp.domain._tensors and not self._is_seen:
+            after_run(run.plan, qp.domain._tensors)
+            self._is_seen = True
+        return completion
 
     def __repr__(self) -> str:
         run = self._run

@@ -12,6 +12,7 @@ from ..._model.provider import Access
 from ..._util.bounce import LONGEST_COPY, BounceBuffers, Claim, should_pin
 from ..._util.patience import wait_for_peer
 from ..._util.signals import Signal
+from ..._util.tensors import Tensor, check_in_place, mark_written
 from ..memory.borrowing import borrow
 from ..memory.kinds import Memory
 from ..memory.regions import GatherElement, MemoryRegion, ScatterElement
@@ -33,7 +34,7 @@ class LocalData:
     Making it cannot fail, so the caller can delete its argument before anything is raised.
     """
 
-    __slots__ = ("_call", "_data", "incoming", "length", "memory")
+    __slots__ = ("_call", "_data", "_filled", "incoming", "length", "memory")
 
     length: int
     #: Unregistered data, or else the part of a region.
@@ -43,6 +44,7 @@ class LocalData:
         self._call = call
         self._data = data
         self.incoming = incoming
+        self._filled: tuple[Tensor, ...] = ()
 
     def __enter__(self) -> Self:
         try:
@@ -61,9 +63,24 @@ class LocalData:
         self.length = memory.length
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, exc_type: object, *exc_info: object) -> None:
         if isinstance(self.memory, Memory):
             self.memory.release()
+            if self._filled:
+                try:
+                    mark_written(self._filled)
+                    if exc_type is None:
+                        check_in_place(self._filled)
+                finally:
+                    self._filled = ()
+
+    async def prepare(self, tensor: Tensor) -> None:
+        """Wait until a tensor may be read or written."""
+        if tensor.work is not None:
+            await tensor.work.wait()
+        if self.incoming:
+            self._filled = (tensor,)
+            mark_written(self._filled)
 
     def _element(
         self, data: MemoryRegion | GatherElement | ScatterElement
@@ -116,6 +133,8 @@ class Staging:
         """Yield a region, and the offset in it of the bytes that stand for ``local``."""
         qp, memory, incoming = self._qp, local.memory, local.incoming
         qp.check_usable()
+        if isinstance(memory, Memory) and memory.tensor is not None:
+            await local.prepare(memory.tensor)
         if self._closing:
             raise ClosedResourceError("the connection is closed")
         if not isinstance(memory, Memory):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from ..._util.buffers import locate
+from ..._util.tensors import tensor_of
 from .cuda import CudaMemory
 from .kinds import HostMemory, Memory
 
@@ -26,11 +27,19 @@ def borrow(buffer: Buffer) -> Memory:
     """Return the memory of a buffer or a tensor, which the caller must release."""
     try:
         found = locate(buffer)
+        is_view = type(buffer) is memoryview
     finally:
         del buffer
+    memory: Memory
     if isinstance(found, memoryview):
-        return HostMemory(found)
-    return CudaMemory(found.address, found.nbytes, found.owner, writable=not found.readonly)
+        memory = HostMemory(found)
+        # A view of a tensor is a transfer's or a group's, and they look after the tensor.
+        if not is_view:
+            memory.tensor = tensor_of(found)
+    else:
+        memory = CudaMemory(found.address, found.nbytes, found.owner, writable=not found.readonly)
+        memory.tensor = found
+    return memory
 
 
 async def wait_for_thread(finished: anyio.Event, error: BaseException) -> None:

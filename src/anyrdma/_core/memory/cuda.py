@@ -3,36 +3,21 @@
 from __future__ import annotations
 
 import errno
-import functools
 import mmap
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from ..._model.errors import UnsupportedError
 from ..._model.provider import Access, ProtectionDomain, Registration
+from ..._util.cuda import Driver, driver, lacking
 from .kinds import DeviceMemory
 
-LIBRARY = "libcuda.so.1"
 PEER_MEMORY_MODULE = Path("/sys/module/nvidia_peermem")
 
-_DECLARATIONS = """
-int cuInit(unsigned flags);
-int cuGetErrorName(int error, const char **name);
-int cuDeviceGet(int *device, int ordinal);
-int cuDeviceGetAttribute(int *value, int attribute, int device);
-int cuDevicePrimaryCtxRetain(void **context, int device);
-int cuDevicePrimaryCtxRelease_v2(int device);
-int cuCtxPushCurrent_v2(void *context);
-int cuCtxPopCurrent_v2(void **context);
-int cuPointerGetAttribute(void *value, int attribute, unsigned long long pointer);
-int cuPointerSetAttribute(const void *value, int attribute, unsigned long long pointer);
-int cuMemGetHandleForAddressRange(
-    void *handle, unsigned long long pointer, size_t size, int type, unsigned long long flags);
-"""
-_POINTER_SYNC_MEMOPS, _POINTER_IS_MANAGED, _POINTER_DEVICE_ORDINAL = 6, 8, 9
+_POINTER_SYNC_MEMOPS, _POINTER_IS_MANAGED = 6, 8
+_CONTEXT_SYNC_MEMOPS = 0x80
 _DEVICE_DMA_BUF_SUPPORTED = 124
 _HANDLE_DMA_BUF_FD = 1
 
@@ -49,6 +34,8 @@ class CudaMemory(DeviceMemory):
                     address=self.address,
                     owner=self.owner,
                 )
+        except _AsynchronousError as error:
+            raise UnsupportedError(errno.EOPNOTSUPP, str(error)) from None
         except OSError as error:
             as_dmabuf = error.strerror
         try:
@@ -61,72 +48,55 @@ class CudaMemory(DeviceMemory):
             errno.EOPNOTSUPP,
             f"CUDA memory can be registered in two ways, and this host has neither. As a dma-buf: "
             f"{as_dmabuf}. By address: the kernel module nvidia-peermem is not loaded; run "
-            f"`modprobe nvidia-peermem`, or copy the data to the host",
+            f"`modprobe nvidia-peermem`, or move the data through a buffer on the host",
         )
 
 
-class _Driver:
-    def __init__(self) -> None:
-        import cffi
+class _AsynchronousError(Exception):
+    """Neither way of registering the memory would be safe."""
 
-        self.ffi = cffi.FFI()
+
+def _make_copies_synchronous(cuda: Driver, address: int) -> None:
+    """Without this, a synchronous cudaMemcpy may return before the NIC can see its bytes."""
+    try:
+        cuda.call(
+            "cuPointerSetAttribute", cuda.ffi.new("unsigned *", 1), _POINTER_SYNC_MEMOPS, address
+        )
+    except OSError as refusal:
+        # Memory from the virtual memory API has no such flag of its own, but its context has.
         try:
-            self.library: Any = self.ffi.dlopen(LIBRARY)
-        except OSError:
-            raise _lacking(f"cannot load {LIBRARY}, which NVIDIA's driver installs") from None
-        self.ffi.cdef(_DECLARATIONS)
-        self.call("cuInit", 0)
-
-    def call(self, name: str, *arguments: object) -> None:
-        if not hasattr(self.library, name):
-            raise _lacking(f"the CUDA driver is older than 11.7, and has no {name}")
-        if code := getattr(self.library, name)(*arguments):
-            text = self.ffi.new("const char **")
-            known = not self.library.cuGetErrorName(code, text)
-            raise _lacking(f"{name}: {os.fsdecode(self.ffi.string(text[0])) if known else code}")
-
-    def get(self, name: str, *arguments: object, kind: str = "int") -> Any:
-        """Call a function whose first parameter is its result."""
-        result = self.ffi.new(f"{kind} *")
-        self.call(name, result, *arguments)
-        return result[0]
-
-
-_driver = functools.cache(_Driver)
-
-
-def _lacking(reason: str) -> UnsupportedError:
-    return UnsupportedError(errno.EOPNOTSUPP, reason)
+            flags = cuda.get("cuCtxGetFlags", kind="unsigned")
+            if not flags & _CONTEXT_SYNC_MEMOPS:
+                cuda.call("cuCtxSetFlags", flags | _CONTEXT_SYNC_MEMOPS)
+        except OSError as error:
+            raise _AsynchronousError(
+                f"CUDA will not make copies to this memory synchronous, so a NIC could read stale "
+                f"bytes ({refusal.strerror}; {error.strerror}); use a driver for CUDA 12.1 or "
+                f"later, or memory from cudaMalloc, as PyTorch's is without expandable_segments"
+            ) from None
 
 
 @contextmanager
 def _exported(address: int, length: int) -> Iterator[int]:
     """Yield a dma-buf of the pages that hold this range."""
-    driver = _driver()
-    if driver.get("cuPointerGetAttribute", _POINTER_IS_MANAGED, address):
+    cuda = driver()
+    if cuda.get("cuPointerGetAttribute", _POINTER_IS_MANAGED, address):
         raise ValueError(
             "register: managed CUDA memory moves between the GPU and the host, so a NIC cannot "
             "use it; allocate ordinary device memory"
         )
-    ordinal = driver.get("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, address)
-    device = driver.get("cuDeviceGet", ordinal)
+    gpu = cuda.gpu_of(address)
     with ExitStack() as stack:
-        # This may be a worker thread, which has no current context.
-        context = driver.get("cuDevicePrimaryCtxRetain", device, kind="void *")
-        stack.callback(driver.call, "cuDevicePrimaryCtxRelease_v2", device)
-        driver.call("cuCtxPushCurrent_v2", context)
-        stack.callback(driver.get, "cuCtxPopCurrent_v2", kind="void *")
-        # Without this, a synchronous cudaMemcpy may return before the NIC can see its bytes.
-        # Memory from the virtual memory API refuses it, and can be registered all the same.
-        one = driver.ffi.new("unsigned *", 1)
-        driver.library.cuPointerSetAttribute(one, _POINTER_SYNC_MEMOPS, address)
-        if not driver.get("cuDeviceGetAttribute", _DEVICE_DMA_BUF_SUPPORTED, device):
-            raise _lacking(
-                f"GPU {ordinal} exports none; that takes NVIDIA's open kernel modules, "
+        stack.enter_context(cuda.current(stack.enter_context(cuda.retained(gpu))))
+        _make_copies_synchronous(cuda, address)
+        device = cuda.get("cuDeviceGet", gpu)
+        if not cuda.get("cuDeviceGetAttribute", _DEVICE_DMA_BUF_SUPPORTED, device):
+            raise lacking(
+                f"GPU {gpu} exports none; that takes NVIDIA's open kernel modules, "
                 f"Linux 5.12 and a data-centre or workstation GPU"
             )
         start = address - address % mmap.PAGESIZE
         size = -(-(address + length - start) // mmap.PAGESIZE) * mmap.PAGESIZE
-        descriptor = driver.get("cuMemGetHandleForAddressRange", start, size, _HANDLE_DMA_BUF_FD, 0)
+        descriptor = cuda.get("cuMemGetHandleForAddressRange", start, size, _HANDLE_DMA_BUF_FD, 0)
         stack.callback(os.close, descriptor)
         yield descriptor

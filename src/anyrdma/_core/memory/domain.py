@@ -13,7 +13,7 @@ from anyio.lowlevel import checkpoint
 from ..._model.errors import RdmaError
 from ..._model.provider import Access, Device, Registration
 from ..._util.fields import unsigned
-from ..._util.tensors import view_at
+from ..._util.tensors import Tensor, view_at
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage
 from .borrowing import borrow, wait_for_thread
@@ -63,6 +63,8 @@ class Domain(AsyncResource):
         self._device = device
         self._protection = device.create_domain()
         self._regions: set[MemoryRegion] = set()
+        #: The regions whose work needs more than their memory: see ``tensor_work.py``.
+        self._tensors: dict[MemoryRegion, Tensor] = {}
         self._users: set[_User] = set()
         self._threads = 0
         self._closed = False
@@ -78,7 +80,17 @@ class Domain(AsyncResource):
             memory = borrow(buffer)
         finally:
             del buffer
-        return await self._register(memory, access)
+        try:
+            # Peers may use the memory as soon as this returns.
+            if memory.tensor is not None and memory.tensor.work is not None:
+                await memory.tensor.work.wait()
+        except BaseException:
+            memory.release()
+            raise
+        region = await self._register(memory, access)
+        if (tensor := memory.tensor) is not None and (tensor.is_pytorch or tensor.work):
+            self._tensors[region] = tensor
+        return region
 
     async def register_address(
         self,
@@ -256,6 +268,7 @@ class Domain(AsyncResource):
     def _detach(self, region: MemoryRegion) -> Callable[[], None]:
         """Mark ``region`` closed, and return the step that unpins it."""
         self._regions.remove(region)
+        self._tensors.pop(region, None)
         region._domain = None
 
         def unpin() -> None:

@@ -6,6 +6,7 @@ import os
 from contextlib import suppress
 
 from ..._model.provider import Access, ProtectionDomain, Registration
+from ..._util.tensors import Tensor
 
 
 class Memory:
@@ -15,6 +16,8 @@ class Memory:
     writable: bool = True
     #: None if the CPU must not touch the memory.
     view: memoryview | None = None
+    #: What the program passed, if that was a tensor.
+    tensor: Tensor | None = None
 
     def register(self, domain: ProtectionDomain, access: Access) -> Registration:
         raise NotImplementedError
@@ -35,6 +38,7 @@ class HostMemory(Memory):
         return domain.register(self.view, access)
 
     def release(self) -> None:
+        self.tensor = None
         # A thread may be using the view at this moment, and then drops it when it is done.
         with suppress(BufferError):
             self.view.release()
@@ -53,7 +57,7 @@ class DeviceMemory(Memory):
         return domain.register_address(self.address, self.length, access, owner=self.owner)
 
     def release(self) -> None:
-        self.owner = None
+        self.owner = self.tensor = None
 
 
 class DmaBuf(DeviceMemory):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +16,7 @@ _STRUCTURES = {
     Structure.SEQUENCE: "a sequence of arrays",
     Structure.MAPPING: "a mapping of arrays",
 }
-#: The types that are worth asking NumPy about. Any other comes as its bits.
+#: The names that are worth asking NumPy about.
 _PLAIN_DTYPE = re.compile(r"[<>|]?(?!a\d)[A-Za-z]\w*(\[\w+\])?", re.ASCII)
 _NAMES_SHOWN = 3
 
@@ -100,17 +101,28 @@ def allocate(structure: Structure, specs: Sequence[Spec]) -> list[Any]:
         raise
 
     def dtype_of(spec: Spec) -> Any:
-        # NumPy would widen strings of no length, and so allocate more than the offer has.
-        if spec.itemsize and _PLAIN_DTYPE.fullmatch(spec.dtype):
-            with suppress(TypeError):
-                dtype = numpy.dtype(spec.dtype)
-                if dtype.itemsize == spec.itemsize and not dtype.hasobject:
-                    return dtype
-        return f"{'u' if spec.itemsize in (1, 2, 4, 8) else 'V'}{spec.itemsize}"
+        is_plain = _PLAIN_DTYPE.fullmatch(spec.dtype)
+        # A peer chose the text, and the parsers refuse bad text in many ways.
+        with suppress(Exception):
+            dtype = numpy.dtype(spec.dtype if is_plain else _fields_in(spec.dtype))
+            # NumPy would widen strings of no length, and so allocate more than the offer has.
+            has_size = spec.itemsize or dtype.names is not None
+            if has_size and dtype.itemsize == spec.itemsize and not dtype.hasobject:
+                return dtype
+        # A number that NumPy lacks comes as its bits, and anything else as opaque bytes.
+        return f"{'u' if is_plain and spec.itemsize in (1, 2, 4, 8) else 'V'}{spec.itemsize}"
 
     return [
         numpy.empty(spec.shape, dtype_of(spec), "F" if spec.order == "F" else "C") for spec in specs
     ]
+
+
+def _fields_in(name: str) -> Any:
+    """Return the list or the dict that NumPy printed as a structured dtype. No code is run."""
+    fields = ast.literal_eval(name.replace("(numpy.record, ", "("))
+    if not isinstance(fields, list | dict):
+        raise ValueError("the dtype has no fields")
+    return fields
 
 
 def arrange(structure: Structure, specs: Sequence[Spec], arrays: list[Any]) -> Any:

@@ -13,8 +13,10 @@ from contextlib import AsyncExitStack
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
+from ..._util.cuda import QueuedWork
 from ..._util.layout import Arrays, Spec, Structure
 from ..._util.signals import Signal
+from ..._util.ties import ties_of
 from .._arrays.spans import Place, Span
 from .._protocol import wire
 from .._protocol.wire import ProtocolError
@@ -64,10 +66,15 @@ class Lender:
             return
         pins, held = self._session.pins.hold(arrays.buffers, writing=False)
         try:
-            homes = self._homes(arrays, pins) if held else {}
-            body = wire.OfferBody(header, arrays.structure, arrays.specs, arrays.paging, homes)
+            # The offer goes at once, to keep its place in the order. While a GPU is still writing
+            # the arrays, it leaves out where they are, and the peer has to ask.
+            work = None if arrays.work is None or arrays.work.is_done() else arrays.work
+            homes = self._homes(arrays, pins) if held and work is None else {}
+            body = wire.OfferBody(
+                header, arrays.structure, arrays.specs, arrays.paging, homes, ties_of(arrays)
+            )
             loan = _Loan(arrays.specs, LocalArrays(arrays.buffers, pins, arrays.paging))
-            await self._lend(await self._offer(body), loan)
+            await self._lend(await self._offer(body), loan, work)
         finally:
             await let_go(held)
 
@@ -108,12 +115,14 @@ class Lender:
         self._latest += 1
         return self._latest
 
-    async def _lend(self, number: int, loan: _Loan) -> None:
+    async def _lend(self, number: int, loan: _Loan, work: QueuedWork | None) -> None:
         self._loans[number] = loan
         try:
             while loan.answer is None and not self._session.has_ended:
                 if loan.spent:
                     await loan.spent.pop().aclose()
+                elif loan.wants and work is not None and not work.is_done():
+                    await work.pause()
                 elif loan.wants:
                     await self._grant(loan, *loan.wants.popleft())
                 else:

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import errno
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 import anyio
 
 from ... import Connection, MemoryRegion, RdmaError
 from ..._util.layout import Arrays
+from ..._util.tensors import check_in_place
 from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
 from .._protocol import wire
 from .._rails.devices import lacks_memory
@@ -39,8 +40,9 @@ async def read(
     offer: wire.OfferBody,
     destination: Arrays,
     numbers: Sequence[int],
+    repeats: Container[int],
 ) -> None:
-    """Fill ``destination``, whose arrays have these numbers in the offer."""
+    """Fill ``destination``, whose arrays have these numbers in the offer, but for ``repeats``."""
     session = borrower.session
 
     def check() -> None:
@@ -58,7 +60,11 @@ async def read(
             buffers = dict(zip(numbers, destination.buffers, strict=True))
             memory = LocalArrays(buffers, dict(zip(numbers, pins, strict=True)), destination.paging)
         spans = [(number, 0, size) for number in numbers if (size := offer.specs[number].nbytes)]
+        if repeats:
+            spans = [span for span in spans if span[0] not in repeats]
         with anyio.CancelScope() as borrowed.reading:
+            if destination.work is not None:
+                await destination.work.wait()
             await _Read(borrower, borrowed, offer, memory).run(spans)
     except anyio.get_cancelled_exc_class():
         session.rails.reset_failures()
@@ -70,6 +76,7 @@ async def read(
     finally:
         await let_go(held)
     check()
+    check_in_place(destination.tensors)
 
     session.headers.post(wire.DONE, borrowed.number)
     with anyio.move_on_after(_CONFIRM_TIMEOUT, shield=True):

@@ -10,9 +10,11 @@ import sys
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from struct import Struct
+from types import MappingProxyType
 from typing import Final, NamedTuple
 
 from ..._util.layout import Paging, Spec, Structure
+from ..._util.ties import Ties
 from .._arrays.spans import LONGEST_PIECE, MOST_SPANS, Place, Span
 
 VERSION: Final = 1
@@ -39,9 +41,10 @@ NO_AGENT: Final = "it is no transfer agent: it did not greet as one"
 FRAME: Final = Struct(">B3xIQ")
 _HELLO = Struct(">4sBB")
 _NIC = Struct(">BBH")
-_OFFER = Struct(">BBxxIIIQ")
+_OFFER = Struct(">BB?xIIIQ")
 _SPEC = Struct(">HHIBB")
 _HOME = Struct(">IQ")
+_TIE = Struct(">IIQ")
 _WANT = Struct(">QB")
 _SPAN = Struct(">IQI")
 _GRANT = Struct(">I")
@@ -89,6 +92,7 @@ class OfferBody(NamedTuple):
     paging: Paging | None
     #: By the number of the sender's NIC, where all the arrays are, if they are pinned for it.
     homes: Mapping[int, Sequence[Place[int]]]
+    ties: Ties = MappingProxyType({})
 
 
 def frame(kind: int, number: int, body: bytes = b"") -> bytes:
@@ -149,7 +153,7 @@ def decode_hello(body: bytes) -> list[NicTerms]:
 
 
 def encode_offer(offer: OfferBody) -> bytes:
-    header, structure, specs, paging, homes = offer
+    header, structure, specs, paging, homes, ties = offer
     if len(specs) > MOST_ARRAYS:
         raise ValueError(f"an offer can have {MOST_ARRAYS} arrays, not {len(specs)}; send several")
     parts = [header, *map(_encode_spec, specs)]
@@ -158,7 +162,7 @@ def encode_offer(offer: OfferBody) -> bytes:
         pages, page_bytes = len(paging.offsets), paging.page_bytes
         parts.append(_swap(array("Q", paging.offsets)).tobytes())
         _check_paging(parts[-1], page_bytes)
-    size = _OFFER.size + sum(map(len, parts))
+    size = _OFFER.size + sum(map(len, parts)) + len(ties) * _TIE.size
     if size > LONGEST_OFFER:
         raise ValueError(
             f"the names, shapes and page indices take {size} bytes, and an offer can have "
@@ -170,7 +174,11 @@ def encode_offer(offer: OfferBody) -> bytes:
     for nic, places in homes.items():
         parts.append(bytes([nic]))
         parts += [_HOME.pack(rkey, address) for rkey, address, _ in places]
-    start = _OFFER.pack(structure, len(homes), len(header), len(specs), pages, page_bytes)
+    if ties:
+        parts += [_TIE.pack(number, *tie) for number, tie in ties.items()]
+    start = _OFFER.pack(
+        structure, len(homes), bool(ties), len(header), len(specs), pages, page_bytes
+    )
     return b"".join([start, *parts])
 
 
@@ -209,7 +217,7 @@ def decode_offer(body: bytes) -> OfferBody:
 
 
 def _decode_offer(body: bytes) -> OfferBody:
-    code, home_count, header_size, count, pages, page_bytes = _OFFER.unpack_from(body)
+    code, home_count, has_ties, header_size, count, pages, page_bytes = _OFFER.unpack_from(body)
     structure, at = Structure(code), _OFFER.size + header_size
     most = {Structure.NONE: 0, Structure.SINGLE: 1}.get(structure, MOST_ARRAYS)
     if header_size > LONGEST_HEADER or count > most or (most == 1 and not count):
@@ -242,9 +250,15 @@ def _decode_offer(body: bytes) -> OfferBody:
         nic, start, at = body[at], at + 1, at + 1 + count * _HOME.size
         fields = _HOME.iter_unpack(body[start:at])
         homes[nic] = [(rkey, address % _ADDRESS_LIMIT, False) for rkey, address in fields]
+    ties = {}
+    if has_ties:
+        if not 0 < len(body) - at < count * _TIE.size:
+            raise ValueError(f"it has {len(body) - at} bytes of ties for {count} arrays")
+        ties = {number: (first, offset) for number, first, offset in _TIE.iter_unpack(body[at:])}
+        at = len(body)
     if at != len(body):
         raise ValueError(f"it has {len(body)} bytes and describes {at}")
-    return OfferBody(header, structure, specs, paging, homes)
+    return OfferBody(header, structure, specs, paging, homes, ties)
 
 
 def _decode_spec(body: bytes, at: int, named: bool) -> tuple[Spec, int]:
