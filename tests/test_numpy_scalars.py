@@ -20,7 +20,14 @@ from anyrdma.testing import connection_pair
 
 pytestmark = [pytest.mark.anyio, pytest.mark.host]
 
-TIMES = {"close_timeout", "keepalive", "connect_timeout", "handshake_timeout", "ack_timeout"}
+TIMES = {
+    "close_timeout",
+    "cancel_timeout",
+    "keepalive",
+    "connect_timeout",
+    "handshake_timeout",
+    "ack_timeout",
+}
 SMALL = {"service_level", "retries"}
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from anyio import ConnectionFailed
@@ -14,7 +15,7 @@ from ._core.connections.connection import new_connection
 from ._core.connections.queue_pair import ManagedQueuePair
 from ._core.connections.settings import check_settings
 from ._core.memory.domain import Domain, home_of
-from ._core.running.runtime import Runtime, open_runtime
+from ._core.running.runtime import Resource, Runtime, Stage, open_runtime
 from ._core.setup.accepting import Acceptor
 from ._core.setup.addressing import (
     check_address,
@@ -192,6 +193,21 @@ class Fabric:
         await checkpoint()
         return Domain(self._runtime, *await find_device(self._runtime, device, address))
 
+    @contextmanager
+    def closing_first(self, resource: Resource, abort: Callable[[], None]) -> Iterator[None]:
+        """If the fabric ends during this block, await ``resource.aclose()`` before closing streams.
+
+        That is for a layer that buffers what it writes to a stream, whose peer would otherwise see
+        a clean end without those bytes.
+
+        :param abort: called instead if the fabric is aborted, and also if ``aclose`` fails
+        """
+        self._runtime.own(resource, Stage.BUFFERS, abort)
+        try:
+            yield
+        finally:
+            self._runtime.disown(resource)
+
     def __repr__(self) -> str:
         return f"<Fabric ({'closed' if self._runtime.closed else self._runtime.provider})>"
 
@@ -228,7 +244,7 @@ async def open_fabric(
     """Open a fabric, for the length of an ``async with`` block.
 
     If the block ends normally, what is still open is closed gracefully; otherwise it is aborted.
-    An exception from the block comes out as itself.
+    An exception from the block comes out as itself. Closing raises as a stream's does.
 
     :param provider: ``"verbs"``, ``"soft"`` or ``"auto"``. The default is the environment variable
         ``ANYRDMA_PROVIDER``, or else ``"auto"``.

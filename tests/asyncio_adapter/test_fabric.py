@@ -92,10 +92,26 @@ async def test_a_close_that_is_cut_short_aborts(rdma, target, how):
     else:
         await fabric.aclose()
     assert "closed" in repr(fabric)
-    with pytest.raises(ConnectionAbortedError, match="fabric is closed"):
+    timed_out = pytest.raises(TimeoutError, match="close_timeout")
+    aborted = pytest.raises(ConnectionAbortedError, match="fabric is closed")
+    with timed_out if how == "close_timeout" else aborted:
         await writer.wait_closed()
     with pytest.raises(ConnectionResetError):
         await reader.read()
+
+
+@host
+@pytest.mark.parametrize("closes", [True, False])
+async def test_a_scoped_fabric_sends_what_its_transports_hold(rdma, target, closes):
+    far = rdma.Recorder()
+    server = await rdma.create_server(lambda: far, target.host, 0)
+    async with anyrdma.open_fabric(target.provider) as fabric:
+        _, writer = await open_connection(*server.sockets[0].getsockname(), fabric=fabric)
+        writer.write(bytes(32 << 20))
+        if closes:
+            writer.close()
+    assert await far.lost is None
+    assert len(far.data) == 32 << 20
 
 
 @host
@@ -179,7 +195,10 @@ async def main():
 
 def test_a_program_can_end_with_everything_open(anyio_backend):
     result = run_program(LEAVES_EVERYTHING_OPEN, anyio_backend)
-    assert (result.stdout, result.stderr) == ("ConnectionAbortedError\n" * 4, "")
+    # The one that was closed goes on sending, until its peer is aborted like the others.
+    assert result.stdout == "ConnectionAbortedError\n" * 3 + "ConnectionResetError\n"
+    (warning,) = result.stderr.splitlines()
+    assert "dropped up to" in warning
 
 
 def test_a_dropped_fabric_warns(anyio_backend):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
@@ -120,6 +120,50 @@ def test_a_close_that_is_not_awaited_outlasts_the_program(api):
         finally:
             finished.set()
         assert received.result(30) == bytes(30_000)
+
+
+SENDER = """
+import asyncio, sys, {api} as api
+async def main():
+    _, writer = await api.open_connection("127.0.0.1", int(sys.argv[1]))
+    sys.stdin.readline()
+    for _ in range(100):
+        writer.write(bytes(100))
+        await writer.drain()
+    {ending}
+    print(flush=True)
+    return writer
+writer = {run}(main())
+"""
+
+
+@pytest.mark.parametrize(
+    ("run", "ending"),
+    [
+        ("asyncio.run", "writer.close()"),
+        ("asyncio.run", "pass"),
+        ("asyncio.new_event_loop().run_until_complete", "writer.close()"),
+    ],
+)
+def test_a_busy_reader_gets_all_from_a_program_that_ends(api, run, ending):
+    async def main():
+        accepted = asyncio.Queue()
+        async with await api.start_server(lambda *e: accepted.put_nowait(e), HOST, 0) as server:
+            program = SENDER.format(api=api.__name__, run=run, ending=ending)
+            command = [sys.executable, "-c", program, str(server.sockets[0].getsockname()[1])]
+            pipe = subprocess.PIPE
+            with subprocess.Popen(command, stdin=pipe, stdout=pipe, bufsize=0) as sender:  # noqa: ASYNC220
+                reader, writer = await accepted.get()
+                # This loop is now blocked, while the sender ends.
+                sender.stdin.write(b"\n")
+                sender.stdout.readline()
+                with suppress(subprocess.TimeoutExpired):
+                    sender.wait(1.3)
+                with closing(writer):
+                    assert await reader.read() == bytes(10_000)
+                assert await asyncio.to_thread(sender.wait, 30) == 0
+
+    asyncio.run(main())
 
 
 WITHOUT_A_RUNNER = """

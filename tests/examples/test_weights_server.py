@@ -239,7 +239,7 @@ def times_out_after(example, seconds):
     start = time.monotonic()
     with pytest.raises(TimeoutError):
         yield
-    # Generous, but well short of what the default close_timeout would add.
+    # Generous, but well short of what the default cancel_timeout would add.
     assert seconds <= time.monotonic() - start < seconds + example.GRACE + 5
 
 
@@ -259,7 +259,7 @@ async def test_a_frozen_server_holds_no_call_past_its_deadline(example, host, so
                     await one.read("cache", within=0.2)
                 with times_out_after(example, 0.2):
                     await two.read_pages("cache", range(PAGES), within=0.2)
-                with pytest.raises(anyio.BrokenResourceError, match="close_timeout"):
+                with pytest.raises(anyio.BrokenResourceError, match="cancel_timeout"):
                     await one.read("scalar")
         with times_out_after(example, 0.2):
             async with example.open_weights(host, port, within=0.2):

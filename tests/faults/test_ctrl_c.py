@@ -123,7 +123,7 @@ async def test_a_stream_is_broken_once_a_message_was_interrupted(target, monkeyp
 
 @pytest.mark.anyio
 async def test_ctrl_c_does_not_wait_for_a_send_that_is_stuck(monkeypatch):
-    async with connection_pair(options=Options(close_timeout=3600)) as (near, far):
+    async with connection_pair(options=Options(cancel_timeout=3600)) as (near, far):
 
         async def interrupt_once(*args):
             monkeypatch.undo()

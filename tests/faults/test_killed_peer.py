@@ -19,6 +19,7 @@ PATIENT = Options(
     connect_timeout=3600,
     handshake_timeout=3600,
     close_timeout=3600,
+    cancel_timeout=3600,
     keepalive=None,
     backlog=1,
     stream_window=64 * KIB,

@@ -163,3 +163,22 @@ def test_a_peer_that_breaks_the_rules_is_caught(messages, reason):
         deliver(protocol, good)
     with pytest.raises(ProtocolError, match=reason):
         deliver(protocol, messages[-1])
+
+
+def test_data_never_takes_the_last_slot():
+    protocol = StreamProtocol(GREETING, GREETING, connecting=True)
+    protocol.control_message()
+    for _ in range(GREETING.slots - 2):
+        assert protocol.sendable()
+        protocol.header(DATA, 1)
+    assert (protocol.slots, protocol.sendable()) == (1, 0)
+    protocol.defer(1)
+    assert not protocol.deferred_sendable()
+
+
+def test_bytes_that_were_read_count_against_the_window_until_it_is_returned():
+    protocol = StreamProtocol(GREETING, GREETING, connecting=False)
+    deliver(protocol, message(2, HELLO))
+    protocol.note_read(deliver(protocol, message(2, DATA, payload=bytes(GREETING.window))))
+    with pytest.raises(ProtocolError, match="window"):
+        deliver(protocol, message(2, DATA, payload=b"x"))

@@ -31,8 +31,11 @@ class Options:
     max_reads: int | None = None
     #: Gather or scatter elements in one request. By default 8, or what the device allows.
     max_elements: int | None = None
-    #: How long closing, or a cancelled ``execute``, waits before it aborts the connection.
-    close_timeout: float = 10.0
+    #: How long closing waits for a peer that takes nothing of what was sent, before it aborts.
+    close_timeout: float = 120.0
+    #: How long a cancelled ``execute`` waits for its work before it aborts the connection. By
+    #: default 10 seconds, or ``close_timeout`` if that is less.
+    cancel_timeout: float | None = None
     #: How often an idle stream is probed. ``None`` turns that off.
     keepalive: float | None = 10.0
     #: How long connecting may take.
@@ -81,7 +84,7 @@ class Options:
             if isinstance(value, bool):
                 raise TypeError(f"Options.{name} must be a number of seconds, not {value!r}")
             object.__setattr__(self, name, value := seconds(f"Options.{name}", value))
-            if not (value > 0 or (value == 0 and name == "close_timeout")):
+            if not (value > 0 or (value == 0 and name in ("close_timeout", "cancel_timeout"))):
                 raise ValueError(f"Options.{name} must be positive, not {value}")
         if self.ack_timeout is not None and self.ack_timeout > _LONGEST_ACK_TIMEOUT:
             raise ValueError(
@@ -105,6 +108,7 @@ _LONGEST_ACK_TIMEOUT = 8796
 _OPTIONAL = {
     "max_reads",
     "max_elements",
+    "cancel_timeout",
     "keepalive",
     "stream_buffer_size",
     "traffic_class",
@@ -113,7 +117,14 @@ _OPTIONAL = {
     "ack_timeout",
     "retries",
 }
-_TIMES = ("close_timeout", "keepalive", "connect_timeout", "handshake_timeout", "ack_timeout")
+_TIMES = (
+    "close_timeout",
+    "cancel_timeout",
+    "keepalive",
+    "connect_timeout",
+    "handshake_timeout",
+    "ack_timeout",
+)
 _COUNT_RANGES = {
     "send_depth": (1, 2**31),
     "receive_depth": (1, 2**31),
@@ -129,6 +140,11 @@ _COUNT_RANGES = {
     "partition_key": (0, 0xFFFF),
     "retries": (0, 7),
 }
+
+
+def short_timeout(options: Options) -> float:
+    """Return how long to wait for a peer where giving up drops no data in silence."""
+    return min(options.close_timeout, 10.0)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import errno
 from collections.abc import Callable
 from typing import Final
 
+from anyio import BrokenResourceError
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
 from .._core.connections.connection import Connection
@@ -13,6 +15,7 @@ from .._core.connections.queue_pair import ManagedQueuePair
 from .._core.connections.queues import SendQueue
 from .._core.connections.states import State
 from .._core.memory.regions import MemoryRegion
+from .._model.options import short_timeout
 from .._util.interrupts import defers_ctrl_c
 from .._util.patience import wait_for_peer
 from .keepalive import PROBE, keep_alive
@@ -34,6 +37,7 @@ from .wire import HEADER_SIZE
 
 #: In seconds. Grown buffers are given up after a whole such period without use for them.
 _REVIEW_INTERVAL: Final = 5.0
+_HANGING_UP: Final = (errno.ECONNRESET, errno.EPIPE)
 
 
 class StreamDriver(Traffic):
@@ -159,24 +163,49 @@ class StreamDriver(Traffic):
 
     @defers_ctrl_c
     async def aclose(self) -> None:
-        protocol, qp = self.protocol, self.qp
+        qp, is_first = self.qp, not self.closed
         try:
             self.closed = True
             self.end_both_directions()
             # A close that is cancelled from the start must not look graceful to the peer.
             await checkpoint_if_cancelled()
-            if timeout := qp.options.close_timeout:
-                self._close_protocol()
-                self.sender.flush()
-            if timeout and await wait_for_peer(
-                qp, timeout, lambda: protocol.finished or qp.state.ended, self.wait_for_progress
-            ):
+            has_answered = await self._say_goodbye()
+            loss = self._loss(has_answered) if is_first and not self.has_reported else None
+            if has_answered:
                 await self.connection.aclose()
             else:
                 qp.give_up_closing()
                 await checkpoint()
         finally:
             self.abort()
+        if loss is not None:
+            raise BrokenResourceError(
+                f"the peer at {qp.remote_address} may not have got all that was sent: {loss}"
+            ) from qp.cause or BrokenPipeError()
+
+    async def _say_goodbye(self) -> bool:
+        """Send CLOSE, and say whether its answer, or else the stream's end, came in time."""
+        protocol, qp = self.protocol, self.qp
+        if not qp.options.close_timeout:
+            return qp.ended
+        self._close_protocol()
+        self.sender.flush()
+        # No kernel goes on sending for us, so data is worth a long wait for a busy peer.
+        seconds = short_timeout(qp.options) if protocol.has_delivered else qp.options.close_timeout
+        return await wait_for_peer(
+            qp, seconds, lambda: protocol.finished or qp.ended, self.wait_for_progress
+        )
+
+    def _loss(self, has_answered: bool) -> str | None:
+        """Say why bytes that ``send`` took may have been dropped, if they may."""
+        protocol, qp = self.protocol, self.qp
+        if protocol.has_delivered or (qp.state.closed and qp.cause is None):
+            return None
+        if not has_answered:
+            return f"it took nothing for Options.close_timeout ({qp.options.close_timeout:g} s)"
+        # One that read it all and then hung up has confirmed nothing either, and is no loss.
+        has_hung_up = qp.cause is None or getattr(qp.cause, "errno", None) in _HANGING_UP
+        return None if has_hung_up and not protocol.unsent else qp.reason
 
     def abort(self) -> None:
         try:

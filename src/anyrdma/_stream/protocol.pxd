@@ -8,7 +8,7 @@ cdef class StreamProtocol:
     cdef public long long slots, window, capacity, unsent, buffered, total_read, total_sent
     cdef readonly bint closing, eof_received, eof_sent, greeted, needs_flush, peer_closed
     cdef long long _own_window, _peer_slots, _peer_window, _first_capacity, _window_threshold
-    cdef long long _circulating, _owed_slots, _owed_window, _messages_sent, _use_slots_until
+    cdef long long _circulating, _owed_slots, _owed_window, _last_data, _messages_sent, _use_slots_until
     cdef int _latest_scale, _owed_scale
     cdef bint _close_acknowledged, _close_sent
     cdef readonly list _capacity_changes

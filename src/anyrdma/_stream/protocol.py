@@ -54,6 +54,8 @@ class StreamProtocol:
         #: How much data fits in the slot that the next message will land in.
         self.capacity = self._first_capacity
         self._messages_sent = 0
+        #: How many messages there had been, after the latest that had data.
+        self._last_data = 0
         #: Where the capacity changes: after how many messages in all, and to what.
         self._capacity_changes: list[tuple[int, int]] = []
         self._latest_scale = 0
@@ -93,6 +95,12 @@ class StreamProtocol:
     def finished(self) -> bool:
         """Whether disconnecting now loses nothing that the peer would read."""
         return self._close_acknowledged or self.peer_closed
+
+    @property
+    def has_delivered(self) -> bool:
+        """Whether all data is known to be with the peer, since it has returned that many slots."""
+        returned = self._messages_sent - (self._peer_slots - self.slots)
+        return self.finished or (not self.unsent and returned >= self._last_data)
 
     def sendable(self) -> int:
         """Return how many of the program's bytes a DATA message could carry now."""
@@ -163,6 +171,8 @@ class StreamProtocol:
         self.window -= length
         self.total_sent += length
         self._messages_sent += 1
+        if kind == DATA:
+            self._last_data = self._messages_sent
         if self._capacity_changes:
             self._update_capacity()
         return header

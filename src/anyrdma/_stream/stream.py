@@ -9,7 +9,6 @@ from operator import index
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, final
 
-from anyio import create_task_group
 from anyio.abc import ByteStream
 
 from .._core.connections.connection import RdmaAttribute
@@ -17,6 +16,7 @@ from .._core.memory.regions import MemoryRegion
 from .._core.running.runtime import Stage, close_after_block
 from .._util.buffers import flat_view
 from .._util.interrupts import defers_ctrl_c
+from .._util.scopes import close_all
 from .._util.tensors import check_in_place, mark_written, tensor_of
 from .driver import StreamDriver
 
@@ -170,6 +170,8 @@ class RdmaStream(ByteStream):
         """Discard input, and wait up to ``close_timeout`` for the peer to get all that was sent.
 
         If that expires or is cancelled, the stream is aborted. Either way it ends up closed.
+
+        :raises ~anyio.BrokenResourceError: if bytes may have been lost, and no call has said so
         """
         self._qp.runtime.check_closer()
         await self._driver.aclose()
@@ -218,9 +220,7 @@ async def closing_all(drivers: Collection[StreamDriver]) -> AsyncIterator[None]:
     """Close as a fabric does: gracefully if the block ends normally, and otherwise at once."""
     try:
         yield
-        async with create_task_group() as closers:
-            for driver in list(drivers):
-                closers.start_soon(driver.aclose)
+        await close_all(drivers)
     finally:
         for driver in list(drivers):
             driver.abort()

@@ -13,7 +13,7 @@ cdef class Traffic:
     cdef readonly StreamProtocol protocol
     cdef public Sender sender
     cdef public object receiver
-    cdef public bint closed, input_ended, output_ended
+    cdef public bint closed, has_reported, input_ended, output_ended
     cdef Signal _readable, _writable
     cdef object _receiving, _loop
 

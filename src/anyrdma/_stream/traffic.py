@@ -52,6 +52,8 @@ class Traffic:
         self.input_ended = False
         #: Whether no more may be sent, for whatever reason.
         self.output_ended = False
+        #: Whether a call has raised because the stream is broken.
+        self.has_reported = False
         self.sending = Guard("writing to")
         self._receiving = Guard("reading from")
         self._readable = Signal()
@@ -99,7 +101,11 @@ class Traffic:
         if self.closed:
             raise ClosedResourceError("the stream is closed")
         if not self.protocol.buffered:
-            raise EndOfStream if self.protocol.eof_received else self.qp.unusable()
+            raise EndOfStream if self.protocol.eof_received else self._broken()
+
+    def _broken(self) -> Exception:
+        self.has_reported = True
+        return self.qp.unusable()
 
     def read(self, most: int) -> bytes:
         data = self.receiver.read(most)
@@ -166,7 +172,7 @@ class Traffic:
         if self.protocol.eof_sent:
             return ClosedResourceError("send_eof() has been called")
         if not self.protocol.peer_closed:
-            return self.qp.unusable()
+            return self._broken()
         error = BrokenResourceError(f"the peer at {self.qp.remote_address} has closed the stream")
         error.__cause__ = BrokenPipeError()
         return error

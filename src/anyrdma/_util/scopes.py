@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
@@ -103,3 +103,23 @@ async def background_tasks() -> AsyncIterator[TaskGroup]:
         raise failure
     finally:
         del failure  # Its traceback refers to this frame.
+
+
+async def close_all(resources: Iterable[Any]) -> None:
+    """Close them all at once. One that loses data stops no other, and its error comes last."""
+    losses: list[anyio.BrokenResourceError] = []
+
+    async def close(resource: Any) -> None:
+        try:
+            await resource.aclose()
+        except anyio.BrokenResourceError as loss:
+            losses.append(loss)
+
+    if resources := list(resources):
+        async with anyio.create_task_group() as closers:
+            for resource in resources:
+                closers.start_soon(close, resource)
+    for other in losses[1:]:
+        losses[0].add_note(f"Also: {other}")
+    if losses:
+        raise losses[0]

@@ -10,7 +10,7 @@ from typing import TypeVar, cast
 
 from .. import Fabric, Options, RdmaStream
 from .._background import stop
-from ._fabric import StartedFabric, flushed_on_close, given_or_private
+from ._fabric import StartedFabric, given_or_private
 from ._sockets import hosts_in_family, os_errors, port_number
 from ._tasks import spawn
 from ._tls import Tls, tls_settings
@@ -115,11 +115,7 @@ async def attach(
         raise
     protocol = cast(_P, transport.get_protocol())
 
-    async def run() -> None:
-        with flushed_on_close(transport, fabric):
-            await transport.run(None if private is None else private.aclose)
-
-    task = spawn(run(), "transport")
+    task = spawn(transport.run(fabric, None if private is None else private.aclose), "transport")
     try:
         # The task's first step calls connection_made.
         await asyncio.sleep(0)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import warnings
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Coroutine
 from types import TracebackType
 from typing import Any, Self, final
 
@@ -14,18 +13,10 @@ from anyio.lowlevel import checkpoint_if_cancelled
 from .. import Fabric
 from .._background import BackgroundFabric
 from ._tasks import hiding_children, spawn
-from ._transport import Transport
 
 
 class _Host(BackgroundFabric):
-    """Closes the transports before their fabric.
-
-    It has no reference to the :class:`StartedFabric`, which can therefore warn if it is dropped.
-    """
-
-    def __init__(self, provider: str | None, spin: float | None) -> None:
-        self.transports: set[Transport] = set()
-        super().__init__(provider, spin)
+    """Has no reference to the :class:`StartedFabric`, which can therefore warn if it is dropped."""
 
     def _start(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         async def run() -> None:
@@ -35,16 +26,6 @@ class _Host(BackgroundFabric):
         # The task may be cancelled before its first step.
         task.add_done_callback(lambda _: coroutine.close())
         return task
-
-    async def _keep_open(self) -> None:
-        try:
-            await super()._keep_open()
-            # The fabric knows nothing of what transports have yet to send.
-            while self.transports:
-                await asyncio.gather(*[each.close_with_fabric() for each in self.transports])
-        finally:
-            for transport in self.transports:
-                transport.abort_with_fabric()
 
 
 @final
@@ -114,14 +95,3 @@ async def given_or_private(fabric: Fabric | None) -> tuple[Fabric, StartedFabric
     if not isinstance(fabric, Fabric):
         raise TypeError(f"fabric must be an anyrdma.Fabric or None, not {fabric!r}")
     return fabric, None
-
-
-@contextmanager
-def flushed_on_close(transport: Transport, fabric: Fabric | None) -> Iterator[None]:
-    """Have a started fabric flush ``transport`` before it closes."""
-    transports = fabric._host.transports if isinstance(fabric, StartedFabric) else set()
-    transports.add(transport)
-    try:
-        yield
-    finally:
-        transports.discard(transport)

@@ -10,7 +10,6 @@ import errno
 import os
 import socket
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, final
 
@@ -22,7 +21,7 @@ from ._guards import Factory, GuardedLoop, refusal
 from ._ports import INTERNET, host_of, listed_ports, local_port, port_if_any, port_of
 from ._server import create_server
 from ._sockets import os_errors
-from ._tasks import LINGER, abandon_closed_loops, linger, spawn
+from ._tasks import abandon_closed_loops, finish, linger, spawn
 from ._tls import tls_settings
 
 #: In seconds. Nothing tells when a program closes a socket, so we look.
@@ -72,15 +71,9 @@ class EventLoop(GuardedLoop):
             return
         fabric, self._fabric = self._fabric, None
         try:
-            # A kernel would go on sending what was written. Only one loop can run at a time.
-            if asyncio._get_running_loop() is None:
-                closing = self.create_task(asyncio.wait_for(fabric.aclose(), LINGER))
-                closing.add_done_callback(lambda _: self.stop())
-                # A ``stop`` that the program has left behind ends a run early.
-                while not closing.done():
-                    self.run_forever()
-                with suppress(TimeoutError, asyncio.CancelledError):
-                    closing.result()
+            # A kernel would go on sending what was written.
+            fabric._closed = True
+            finish(self)
         finally:
             super().close()
             abandon_closed_loops()
@@ -158,7 +151,7 @@ class EventLoop(GuardedLoop):
             del self._stand_ins[sock]
         for stream in self._unclaimed - set(self._stand_ins.values()):
             self._unclaimed.remove(stream)
-            linger(spawn(stream.aclose(), "unclaimed stream"))
+            linger(spawn(stream.aclose(), "unclaimed stream"), lambda: None)
         self._sweep_timer = self.call_later(_SWEEP_PAUSE, self._sweep) if self._unclaimed else None
 
     # Serving

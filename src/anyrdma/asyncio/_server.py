@@ -15,7 +15,7 @@ from typing import final
 import anyio
 
 from .. import Fabric, Options, RdmaListener, RdmaStream
-from ._fabric import StartedFabric, flushed_on_close, given_or_private
+from ._fabric import StartedFabric, given_or_private
 from ._sockets import SocketView, hosts_in_family, os_errors, port_number, stop_tcp
 from ._tasks import abandon_closed_loops, as_if_running, spawn
 from ._tls import Tls, tls_settings
@@ -179,8 +179,7 @@ class Server(BaseServer):
         if await self._prepare(transport):
             self._transports.add(transport)
             try:
-                with flushed_on_close(transport, self._fabric):
-                    await transport.run()
+                await transport.run(self._fabric)
             finally:
                 self._transports.discard(transport)
 

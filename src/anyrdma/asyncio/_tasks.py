@@ -11,12 +11,10 @@ import asyncio
 import atexit
 import sys
 import types
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
-#: In seconds: how long bytes that a kernel would go on sending can hold up an abort or a shutdown.
-LINGER = 1.0
 #: More than the number of times that any of our tasks waits while it unwinds.
 _MOST_WAITS = 32
 
@@ -26,7 +24,8 @@ class _HiddenTasks:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.running: set[asyncio.Task[Any]] = set()
-        self.lingering: set[asyncio.Task[Any]] = set()
+        #: The tasks of connections, each with what closes it as a kernel would at an exit.
+        self.lingering: dict[asyncio.Task[Any], Callable[[], None]] = {}
         self._loop = loop
         # Its first step makes it known to the loop, which holds it only weakly.
         self._guard = self._end_at_shutdown()
@@ -35,14 +34,21 @@ class _HiddenTasks:
 
     def forget(self, task: asyncio.Task[Any]) -> None:
         self.running.discard(task)
-        self.lingering.discard(task)
+        self.lingering.pop(task, None)
 
     async def _end_at_shutdown(self) -> AsyncGenerator[None, None]:
-        try:
+        with suppress(GeneratorExit):
             yield
+        await self.end()
+
+    async def end(self) -> None:
+        try:
+            # This runs while the exception that ends the program, if any, is being handled.
+            if self.lingering and not isinstance(sys.exception(), KeyboardInterrupt):
+                for close in list(self.lingering.values()):
+                    close()
+                await asyncio.wait(list(self.lingering))
         finally:
-            if self.lingering:
-                await asyncio.wait(self.lingering, timeout=LINGER)
             while self.running:
                 for task in self.running:
                     task.cancel()
@@ -51,7 +57,7 @@ class _HiddenTasks:
 
     def abandon(self) -> None:
         """Unwind the tasks without their loop, which frees their ports and descriptors."""
-        tasks, self.running, self.lingering = self.running, set(), set()
+        tasks, self.running, self.lingering = self.running, set(), {}
         # Whatever needs the loop fails here, and there is nobody left to tell.
         for task in tasks:
             cast(Any, task)._log_destroy_pending = False
@@ -75,10 +81,23 @@ def abandon_closed_loops() -> None:
             tasks.abandon()
 
 
+def finish(loop: asyncio.AbstractEventLoop) -> None:
+    """Run a stopped loop until its connections have sent what they hold, and its tasks are over."""
+    # Only one loop can run at a time.
+    if (tasks := _by_loop.get(loop)) is not None and asyncio._get_running_loop() is None:
+        ending = loop.create_task(tasks.end())
+        ending.add_done_callback(lambda _: loop.stop())
+        # A ``stop`` that the program has left behind ends a run early.
+        while not ending.done():
+            loop.run_forever()
+
+
 @atexit.register
-def _abandon_stopped_loops() -> None:
+def _end_stopped_loops() -> None:
     for loop, tasks in list(_by_loop.items()):
         if not loop.is_running():
+            if tasks.lingering and not loop.is_closed() and not hasattr(sys, "last_value"):
+                finish(loop)
             tasks.abandon()
 
 
@@ -99,10 +118,10 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]
     return _hidden_task(asyncio.get_running_loop(), coroutine, name=f"anyrdma {name}")
 
 
-def linger(task: asyncio.Task[None]) -> None:
-    """Give ``task`` a moment to end by itself, should its loop shut down."""
-    if not task.done() and (tasks := _by_loop.get(task.get_loop())) is not None:
-        tasks.lingering.add(task)
+def linger(task: asyncio.Task[Any], close: Callable[[], None]) -> None:
+    """Should the loop shut down, call ``close`` and let ``task`` end by itself."""
+    if (tasks := _by_loop.get(task.get_loop())) is not None and task in tasks.running:
+        tasks.lingering[task] = close
 
 
 @types.coroutine

@@ -3,24 +3,33 @@
 from __future__ import annotations
 
 import asyncio
+import errno
+import logging
 from asyncio import _get_running_loop, constants, transports
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import anyio
 from anyio import BrokenResourceError, BusyResourceError, ClosedResourceError, WouldBlock
 from anyio.abc import SocketAttribute
 
-from .. import Options, RdmaAttribute, RdmaStream
+from .. import Fabric, Options, RdmaAttribute, RdmaStream
 from .._background import stop
 from .._util.fields import plain
 from ._sockets import SocketView, fabric_closed, os_errors
-from ._tasks import LINGER, as_if_running, linger, spawn
+from ._tasks import as_if_running, linger, spawn
 from ._tls import Session, Tls
 
 _Data = bytes | bytearray | memoryview
 
+logger = logging.getLogger("anyrdma.asyncio")
+
+#: In seconds: how long bytes that a kernel would go on sending can hold up an abort.
+_ABORT_TIMEOUT = 1.0
+#: Closing looks for progress this often in one timeout, so that a stall of our own costs only one.
+_LOOKS = 8
 _HIGH_WATER = 64 * 1024
 _LARGEST_READ = 256 * 1024
 #: Up to this size, copying writes together costs less than a message for each.
@@ -58,7 +67,7 @@ class Transport(transports._FlowControlMixin):
         self._tls: Session | None = None
         self._close_timeout = (options or Options()).close_timeout
 
-        self._task: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
         self._reader: asyncio.Task[None] | None = None
         #: Received, but not yet given to the protocol.
         self._held: bytes | memoryview = b""
@@ -114,9 +123,17 @@ class Transport(transports._FlowControlMixin):
             await anyio.aclose_forcefully(self._raw)
             raise
 
-    async def run(self, release: Callable[[], Awaitable[None]] | None = None) -> None:
+    async def run(
+        self, fabric: Fabric | None, release: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         """Serve the connection to its end. ``release`` comes just before ``connection_lost``."""
-        self._task = asyncio.current_task()
+        task = asyncio.current_task()
+        assert task is not None
+        linger(task, self._close_at_exit)
+        with fabric.closing_first(self, self._abort_with_fabric) if fabric else nullcontext():
+            await self._run(release)
+
+    async def _run(self, release: Callable[[], Awaitable[None]] | None) -> None:
         try:
             with self._abort_scope, os_errors():
                 self._call("connection_made", self)
@@ -145,6 +162,8 @@ class Transport(transports._FlowControlMixin):
 
     def _end(self) -> None:
         self._ended.set()
+        if self._watchdog is not None:
+            self._watchdog.cancel()
         self._socket._close()
         if self._upgrade is not None:
             _, outcome = self._upgrade
@@ -181,10 +200,29 @@ class Transport(transports._FlowControlMixin):
         return self._closing
 
     def close(self) -> None:
+        if not (self._closing or self._ended.is_set() or self._loop.is_closed()):
+            self._watch_progress(-1, _LOOKS)
         self._closing = True
         self._wake.set()
-        if self._task is not None:
-            linger(self._task)
+
+    def _watch_progress(self, sent_before: int, looks_left: int) -> None:
+        """Give up on a peer that takes nothing of what is left to send for ``close_timeout``."""
+        if not self._unsent_size:
+            return
+        sent = self._raw.statistics().bytes_sent
+        looks_left = looks_left - 1 if sent == sent_before else _LOOKS
+        if looks_left:
+            delay = self._close_timeout / _LOOKS
+            self._watchdog = self._loop.call_later(delay, self._watch_progress, sent, looks_left)
+        else:
+            reason = f"the peer took nothing for Options.close_timeout ({self._close_timeout:g} s)"
+            self._fail(TimeoutError(errno.ETIMEDOUT, reason))
+
+    def _close_at_exit(self) -> None:
+        # While ``drain`` would wait, the program knows that not all of its data has been taken.
+        if self._protocol_paused and not self._closing:
+            self._fail(ConnectionAbortedError("the event loop is shutting down"))
+        self.close()
 
     def abort(self) -> None:
         if self._protocol_paused or self._upgrade is not None or not self._close_timeout:
@@ -195,7 +233,9 @@ class Transport(transports._FlowControlMixin):
             # After a close or an end of file there is nothing left to cut short.
             like_tcp = getattr(self._loop, "_abort_sends_eof", False)
             self._resets = not (self._closing or self._eof_written or like_tcp)
-            patience = min(LINGER, self._close_timeout) if self._resets else self._close_timeout
+            patience = (
+                min(_ABORT_TIMEOUT, self._close_timeout) if self._resets else self._close_timeout
+            )
             self.close()
             self._loop.call_soon(self._lose)
             with as_if_running(self._loop):
@@ -213,20 +253,20 @@ class Transport(transports._FlowControlMixin):
             return
         if not self._aborted:
             self._error = error
+            if self._closing and self._unsent_size and error is not None:
+                # A program seldom waits for a transport that it has closed.
+                logger.warning("%r dropped up to %d bytes: %s", self, self._unsent_size, error)
         self._aborted = self._resets = self._closing = True
         self._unsent.clear()
         self._unsent_size = 0
         with as_if_running(self._loop):
             self._abort_scope.cancel()
 
-    async def close_with_fabric(self) -> None:
+    async def aclose(self) -> None:
         self.close()
-        with anyio.move_on_after(self._close_timeout):
-            await self._ended.wait()
-        self.abort_with_fabric()
         await self._ended.wait()
 
-    def abort_with_fabric(self) -> None:
+    def _abort_with_fabric(self) -> None:
         self._fail(fabric_closed())
 
     # TLS

@@ -207,6 +207,8 @@ class FrameStream:
             # arrive, as with TCP.
             await self._flush()
             await self._stream.aclose()
+        except BrokenResourceError as error:
+            logger.warning("a comm was closed, but %s", error)
         finally:
             self._end(reason)
             await anyio.aclose_forcefully(self._stream)

@@ -20,7 +20,7 @@ from .. import Options
 from .._background import BackgroundFabric, spawn
 
 #: In seconds, as are the others. How long data that is still here may hold up the loop's end.
-SHUTDOWN_TIMEOUT = 10
+SHUTDOWN_TIMEOUT = 120
 _LEAST_PATIENCE = 60
 _WITHOUT_TTL = 24 * 3600
 
@@ -100,7 +100,7 @@ def refusal_time() -> float:
 def stream_options() -> Options:
     return Options(
         connect_timeout=patience(),
-        close_timeout=patience(),
+        close_timeout=max(patience(), SHUTDOWN_TIMEOUT),
         handshake_timeout=_LEAST_PATIENCE,
         # Large frames go by READ, so bulk needs no window, and a cluster has many streams.
         stream_window=2 << 20,

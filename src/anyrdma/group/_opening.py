@@ -22,6 +22,8 @@ from ._wire import Failure
 
 #: In seconds. A rank that fails has this long to tell the others why.
 _FAILURE_NOTICE_TIMEOUT = 1.0
+#: A broken group has raised already, and the rank at fault may never confirm what it was sent.
+_BROKEN_CLOSE_TIMEOUT = 10.0
 
 
 @scope("anyrdma.group")
@@ -72,6 +74,7 @@ async def open_group(
         listen_on = own_host
 
     async with AsyncExitStack() as stack:
+        closing = stack.enter_context(anyio.CancelScope())
         opening = open_agent(
             listen_on,
             0 if rank else port,
@@ -114,3 +117,5 @@ async def open_group(
                 raise
             with anyio.move_on_after(patience):
                 await node.leave(contexts.counts())
+            if node.failure is not None:
+                closing.deadline = anyio.current_time() + _BROKEN_CLOSE_TIMEOUT

@@ -32,7 +32,7 @@ _DRAIN_PING = b"farewell"
 _DRAIN_PING_TIMEOUT = 1
 #: The ping that follows the last response. Its answer shows that the client has read them all.
 _RECEIPT_PING = b"receipt?"
-_RECEIPT_TIMEOUT = 20
+_RECEIPT_TIMEOUT = 120
 #: With no limit given, a connection starts with this one, so that a burst of short calls queues at
 #: the client. It doubles whenever the connection is full and admits nothing for so many seconds.
 _FIRST_LIMIT = 256

@@ -100,8 +100,9 @@ class _QueuedStream(ByteStream):
         await self._stream.send_eof()
 
     async def aclose(self) -> None:
-        async with self._stream:
-            with suppress(BrokenResourceError, ClosedResourceError):
+        # A response has shown by now that its request arrived, or else the caller has an error.
+        with suppress(BrokenResourceError, ClosedResourceError):
+            async with self._stream:
                 await self.flush()
 
     @property

@@ -25,7 +25,7 @@ from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.loop_thread import Owner
 from .._util.patience import wait_for_peer
-from .._util.scopes import background_tasks, scope
+from .._util.scopes import background_tasks, close_all, scope
 from .._util.signals import Signal
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
@@ -261,8 +261,7 @@ async def open_agent(
             try:
                 yield agent
                 agent._close()
-                for peer in list(agent._peers):
-                    await peer.aclose()
+                await close_all(agent._peers)
             finally:
                 # This comes first, so that peers which are still open are aborted and not closed.
                 tasks.cancel_scope.cancel()

@@ -53,6 +53,8 @@ class Peer(AsyncResource):
         #: Cancelling the first closes the stream gracefully, and the second aborts it.
         self._listening, self._living = anyio.CancelScope(), anyio.CancelScope()
         self._finished = anyio.Event()
+        #: Why headers that were sent may not have arrived, until ``aclose`` has raised it.
+        self._loss: anyio.BrokenResourceError | None = None
 
     async def send(self, header: Any, arrays: Any = None) -> None:
         """Send up to 1 MiB of bytes, and lend ``arrays`` until the peer has read them.
@@ -107,18 +109,24 @@ class Peer(AsyncResource):
             raise StopAsyncIteration from None
 
     async def aclose(self) -> None:
-        """End all transfers with the peer, and disconnect once the headers sent have arrived."""
+        """End all transfers with the peer, and disconnect once the headers sent have arrived.
+
+        :raises ~anyio.BrokenResourceError: if some may not have, as a stream's ``aclose`` does
+        """
         if self._finished.is_set():
             self._close()
             await checkpoint()
-            return
-        self._session.owner.check_caller()
-        self._close()
-        try:
-            await self._finished.wait()
-        except BaseException:
-            self._living.cancel()
-            raise
+        else:
+            self._session.owner.check_caller()
+            self._close()
+            try:
+                await self._finished.wait()
+            except BaseException:
+                self._living.cancel()
+                raise
+        loss, self._loss = self._loss, None
+        if loss is not None:
+            raise loss
 
     async def __aexit__(
         self,
@@ -153,11 +161,17 @@ class Peer(AsyncResource):
                     session.rails.tasks.start_soon(session.headers.write)
                     with self._listening:
                         await self._listen()
-                    with anyio.fail_after(self._close_timeout):
+                    with anyio.move_on_after(self._close_timeout) as flushing:
                         await session.headers.flush()
                     session.rails.tasks.cancel_scope.cancel()
+                if flushing.cancelled_caught:
+                    raise anyio.BrokenResourceError(
+                        f"the peer at {session.name} took nothing for Options.close_timeout"
+                    )
                 await session.rails.aclose()
                 await session.headers.stream.aclose()
+        except anyio.BrokenResourceError as error:
+            self._loss = error.with_traceback(None)
         except Exception as error:
             if not session.has_ended:
                 logger.exception("serving the peer at %s failed unexpectedly", session.name)

@@ -193,7 +193,7 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
 
         However this call ends, the device is done with the buffers. A request cannot be recalled,
         so when cancelled it posts no more and waits for what is in flight. If that outlasts
-        ``close_timeout``, or is a receive, it aborts the connection.
+        ``cancel_timeout``, or is a receive, it aborts the connection.
 
         :raises WorkError: if a request fails, or the connection breaks meanwhile
         """

@@ -10,6 +10,7 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.completions import WorkCompletion
 from ..._model.errors import RdmaError
+from ..._model.options import short_timeout
 from ..._util.interrupts import defers_ctrl_c
 from ..._util.patience import wait_for_peer
 from ..._util.signals import WaitingLine
@@ -82,14 +83,16 @@ async def abandon(run: Run, reason: BaseException) -> None:
         return
     try:
         wait = partial(qp.pump.wait, run.signal, qp)
-        await wait_for_peer(qp, qp.options.close_timeout, lambda: run.done, wait, shield=True)
+        seconds = qp.options.cancel_timeout
+        seconds = short_timeout(qp.options) if seconds is None else seconds
+        await wait_for_peer(qp, seconds, lambda: run.done, wait, shield=True)
     finally:
         # asyncio's Task.cancel() goes through the shield, and ends up here too.
         if not run.done:
             qp.end(
                 RdmaError(
                     "work was cancelled and did not finish in time (see "
-                    "Options.close_timeout), so the connection was aborted to free its buffers"
+                    "Options.cancel_timeout), so the connection was aborted to free its buffers"
                 )
             )
 

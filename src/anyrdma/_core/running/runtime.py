@@ -18,6 +18,7 @@ from ..._model.provider import ProviderKind
 from ..._util.budget import BufferBudget
 from ..._util.forking import refuse_inherited, tell_of_forks
 from ..._util.peer_log import PeerLog
+from ..._util.scopes import close_all
 from ..._util.timers import Timers
 from .event_loop import current_token, running_loop
 from .reactor import Reactor
@@ -41,8 +42,13 @@ async def close_after_block(
     # On trio Ctrl-C is no cancellation, and may have struck half way through a message.
     if isinstance(error, KeyboardInterrupt):
         abort()
-    else:
+        return
+    try:
         await resource.aclose()
+    except anyio.BrokenResourceError as loss:
+        if error is None:
+            raise
+        error.add_note(f"Closing then failed too: {loss}")
 
 
 class _ClosedWithItsLoopError(anyio.ClosedResourceError, RuntimeError):
@@ -53,6 +59,8 @@ class Stage(enum.Enum):
     """The order in which a runtime closes things."""
 
     LISTENERS = enum.auto()
+    #: What holds bytes for a stream, and so has to hand them over before that closes.
+    BUFFERS = enum.auto()
     # Both ends of a connection may be here, so all work finishes before either disconnects.
     WORK = enum.auto()
     STREAMS = enum.auto()
@@ -150,11 +158,14 @@ class Runtime:
 
     async def _close_gracefully(self) -> None:
         self.closed = True
+        losses = []
         for stage in Stage:
-            if resources := self._in_stage(stage):
-                async with anyio.create_task_group() as closers:
-                    for resource in resources:
-                        closers.start_soon(resource.aclose)
+            try:
+                await close_all(self._in_stage(stage))
+            except anyio.BrokenResourceError as loss:
+                losses.append(loss)
+        if losses:
+            raise losses[0]
 
     def _abort(self) -> None:
         self.closed = True
