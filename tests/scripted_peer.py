@@ -86,6 +86,7 @@ class Scripted:
         outgoing = await self.fabric.prepare_connect(HOST, port)
         connection = await outgoing.connect(token)
         await connection.execute(anyrdma.ReadWorkRequest((), anyrdma.RemoteMemoryRegion(0, 0, 1)))
+        await self.send(message(JOINING, 0, b"\2"))
         return connection
 
     async def wait_until_dropped(self):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 
-import anyio
 from anyio.abc import SocketAttribute
 
 from . import Connection, Options, RdmaStream, open_fabric
-from ._util.scopes import scope
+from ._util.scopes import open_task_group, scope
 
 __all__ = ["connection_pair", "stream_pair"]
 
@@ -45,7 +44,7 @@ async def connection_pair(
         async with await fabric.create_acceptor(host, 0, options) as acceptor:
             port = acceptor.extra(SocketAttribute.local_port)
             outgoing = await fabric.prepare_connect(host, port, options)
-            async with anyio.create_task_group() as tasks:
+            async with open_task_group() as tasks:
                 tasks.start_soon(outgoing.connect)
                 accepted = await (await acceptor.next_incoming()).accept()
         yield outgoing.connection, accepted

@@ -1,5 +1,6 @@
 """Ctrl-C ends a program, whatever it is waiting for, with a plain KeyboardInterrupt."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,10 +9,15 @@ from operator import methodcaller
 
 import anyio
 import pytest
+import trio
+import trio.testing
+from anyio.abc import SocketAttribute
+from group_helpers import Store
 from overriding import override
 
-from anyrdma import Options
+from anyrdma import Options, open_fabric, transfer
 from anyrdma._core.running.sleeping import Sleepers
+from anyrdma.group import open_group
 from anyrdma.testing import connection_pair, stream_pair
 
 pytestmark = pytest.mark.lengthy
@@ -81,6 +87,37 @@ def test_ctrl_c_ends_the_program(target, backend, activity):
             program.kill()
     # Python dies of the signal only if the exception is not wrapped in a group.
     assert program.returncode == -signal.SIGINT, errors
+
+
+async def serve(listener):
+    await listener.serve(None)
+
+
+async def greet_a_silent_server(listener):
+    async with transfer.open_agent("127.0.0.1", provider="soft", spin=0) as agent:
+        await agent.connect("127.0.0.1", listener.extra(SocketAttribute.local_port))
+
+
+async def wait_for_other_ranks(listener):
+    async with open_group(0, 2, host="127.0.0.1", store=Store(), provider="soft", spin=0):
+        pass
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("call", [serve, greet_a_silent_server, wait_for_other_ranks])
+def test_ctrl_c_is_not_wrapped_by_a_call_that_has_tasks_of_its_own(call):
+    async def interrupt():
+        await trio.testing.wait_all_tasks_blocked(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    async def main():
+        async with open_fabric("soft", 0) as fabric:
+            listener = await fabric.listen("127.0.0.1", 0)
+            trio.lowlevel.spawn_system_task(interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                await call(listener)
+
+    trio.run(main)
 
 
 @pytest.mark.anyio

@@ -85,6 +85,7 @@ OUT_OF_PLACE = {
     "unused credit": (message(RETURN, 1), "more credit than was used"),
     "join of no rail": (message(JOIN, 1), "named rail 1"),
     "answer for no rail": (message(JOINING, 1 << 40, b"\0"), "named rail"),
+    "unknown news of a rail": (message(JOINING, 0, b"\5"), "unknown kind 5 about a rail"),
     "join twice": (message(JOIN, 0) * 2, "again before it had an answer"),
 }
 
@@ -265,6 +266,7 @@ async def test_read_allocates_no_more_than_max_bytes():
         await script.send(offer(1, spec(1 << 50)))
         with pytest.raises(ValueError, match="max_bytes"):
             await (await peer.receive()).read()
+        await script.expect(DECLINE)
         # NumPy would give each of these strings one character.
         await script.send(offer(2, spec(MIB, dtype=b"U0", itemsize=0)))
         async with anyio.create_task_group() as tasks:

@@ -284,7 +284,7 @@ def test_cancelling_part_way_leaves_memory_safe(target, side):
 
 def test_a_callback_may_start_work_but_not_wait(pair):
     other = pair.sender.start_send(b"other", b"x")
-    pair.receiver.receive()
+    _unread = pair.receiver.receive()
     errors, follow_up = [], concurrent.futures.Future()
 
     def callback(future):
@@ -326,7 +326,7 @@ def test_closing_wakes_every_thread_that_waits(pair, pool, failure):
             peer.start_send(b"", source := bytearray(8)),
         ]
         loops = [pool.submit(list, agent), pool.submit(list, peer)]
-        pair.receiver.receive(), pair.receiver.receive()
+        _unread = pair.receiver.receive(), pair.receiver.receive()
         with silent.accept()[0], suppress(ZeroDivisionError), agent:
             if failure:
                 raise failure

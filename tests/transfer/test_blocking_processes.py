@@ -71,7 +71,7 @@ def test_ctrl_c_withdraws_a_send_and_the_program_goes_on():
 
 def test_ctrl_c_that_ends_the_program_is_no_clean_end_to_its_peer():
     with program('peer.send(b"", bytes(8))') as (child, peer):
-        peer.receive()
+        _unread = peer.receive()
         child.send_signal(signal.SIGINT)
         with pytest.raises(anyio.BrokenResourceError):
             peer.receive()

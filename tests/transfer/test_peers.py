@@ -43,7 +43,7 @@ async def test_a_program_that_fails_is_a_lost_peer_and_its_error_is_its_own(targ
 
         async def fail():
             async with transfer.open_agent(target.host, provider=target.provider) as other:
-                await (await other.connect(target.host, agent.port)).receive()
+                _unread = await (await other.connect(target.host, agent.port)).receive()
                 raise KeyError("its own")
 
         async with started(fail) as failing:

@@ -8,12 +8,12 @@ from logging import INFO
 from ssl import SSLError
 from typing import Any, final
 
-import anyio
 from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
 from anyio.abc import Listener, TaskGroup
 from anyio.lowlevel import checkpoint
 
 from .._core.running.runtime import Runtime
+from .._util.scopes import open_task_group
 from .accept_queue import AcceptQueue
 from .stream import RdmaStream
 
@@ -53,7 +53,7 @@ class RdmaListener(Listener[RdmaStream]):
         self._runtime.check_caller()
         async with AsyncExitStack() as stack:
             if task_group is None:
-                task_group = await stack.enter_async_context(anyio.create_task_group())
+                task_group = await stack.enter_async_context(open_task_group())
             async for stream in self:
                 task_group.start_soon(_handle, handler, stream)
 

@@ -2,6 +2,10 @@
 
 Ctrl-C can raise in the caller's thread at the start of any function and after any call. So that
 thread never holds a lock outside a plain ``with`` block if the loop's thread could need it.
+
+A signal handler runs at the same points, and may wait for the loop's thread while the code that it
+has interrupted stands still. So our own code takes no lock at all that the loop's thread needs. For
+the locks that ``concurrent.futures`` takes, see :meth:`LoopThread.wait`.
 """
 
 from __future__ import annotations
@@ -30,6 +34,12 @@ _T = TypeVar("_T")
 
 #: In seconds. A signal that comes just before a wait does not interrupt it, so none is longer.
 _LONGEST_WAIT = 0.25
+#: After this many such waits, a future's lock is taken to be held by code that cannot go on.
+_MOST_LOCKED_WAITS = 4
+
+
+class _DeadlockError(RuntimeError):
+    """A signal handler has interrupted code that holds a lock which the loop's thread needs."""
 
 
 def seconds_in(timeout: float | None) -> float | None:
@@ -40,6 +50,30 @@ def seconds_in(timeout: float | None) -> float | None:
         # A larger integer would overflow the clock, on the loop's thread.
         return min(seconds, sys.float_info.max)
     raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
+
+
+def scheduler() -> Callable[[Callable[[], object]], None]:
+    """Return a way to have the running event loop call a function soon, if it still runs by then.
+
+    It takes no lock, so any thread, finalizer or signal handler may use it.
+    """
+    process = os.getpid()
+    schedule: Callable[[Callable[[], object]], object]
+    if anyio.get_cancelled_exc_class() is asyncio.CancelledError:
+        # A caller's own context may say that it is running under trio.
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        schedule = partial(loop.call_soon_threadsafe, context=context)
+    else:
+        import trio  # It is not installed unless the program uses it.
+
+        schedule = trio.lowlevel.current_trio_token().run_sync_soon
+
+    def call_soon(function: Callable[[], object]) -> None:
+        if os.getpid() == process:
+            with suppress(RuntimeError):
+                schedule(function)
+
+    return call_soon
 
 
 class Owner:
@@ -78,18 +112,19 @@ class Latch:
                 self._lock.release()
         return self.is_set
 
-    def hasten(self, how: Callable[[], object]) -> None:
-        """Call ``how`` and wait. Ctrl-C is held back, since until then memory is not safe."""
-        interruption = None
-        while True:
-            try:
-                how()
-                self.wait()
-                break
-            except (KeyboardInterrupt, SystemExit) as error:
-                interruption = error
-        if interruption is not None:
-            raise interruption
+
+def _hasten(how: Callable[[], object], wait: Callable[[], object]) -> None:
+    """Call ``how`` and ``wait``. Ctrl-C is held back, since until then memory is not safe."""
+    interruption = None
+    while True:
+        try:
+            how()
+            wait()
+            break
+        except (KeyboardInterrupt, SystemExit) as error:
+            interruption = error
+    if interruption is not None:
+        raise interruption
 
 
 class _Condition(threading.Condition):
@@ -112,9 +147,19 @@ class Call(concurrent.futures.Future[_T]):
         self._seconds: float | None = None
         self._scope: anyio.CancelScope | None = None
         self._is_unwanted = False
+        #: ``run`` takes its error from here. The traceback comes to refer to this call, so an error
+        #: that the future kept would make a cycle, and so keep a dropped offer open.
+        self._errors: list[Exception] | None = None
+        #: With the latch, these tell the future's state without its lock.
+        self._is_ending = self._is_cancelled = False
         self._ended = ended = Latch()
+
+        def on_done(_: object) -> None:
+            thread.settling = None
+            ended.set()
+
         # This callback comes first, so that cancel() does not wait for the program's own.
-        self.add_done_callback(lambda _: ended.set())
+        self.add_done_callback(on_done)
 
     def start(self) -> Call[_T]:
         """Run the function in a task. Tasks start in the order of these calls."""
@@ -130,8 +175,11 @@ class Call(concurrent.futures.Future[_T]):
         try:
             self._thread.check_caller()
             self._seconds = seconds_in(timeout)
+            self._errors = []
             self._thread.submit(self)
-            self._ended.wait()
+            self._thread.wait(self._ended)
+            if self._errors:
+                raise self._errors.pop()
             return self.result()
         except BaseException as error:
             self._give_up()
@@ -142,30 +190,48 @@ class Call(concurrent.futures.Future[_T]):
             raise
 
     def _give_up(self) -> None:
-        if self in self._thread.calls:
+        if self in self._thread.calls and not self._thread.has_ended:
             self.cancel()
         self._function = None
+
+    def done(self) -> bool:
+        if self._is_ending and not self._ended.is_set:
+            # concurrent.futures.wait() may have said so already, and the latch is about to agree.
+            with suppress(_DeadlockError):
+                self._thread.wait(self._ended)
+        return self._ended.is_set
+
+    def cancelled(self) -> bool:
+        return self.done() and self._is_cancelled
 
     def cancel(self) -> bool:
         """Stop the call, and return once its memory is safe. False means that it had finished."""
         if not self.done():
-            self._thread.check_caller()
-            self._ended.hasten(partial(self._thread.call_soon, self._interrupt))
+            thread = self._thread
+            thread.check_caller()
+            _hasten(partial(thread.call_soon, self._interrupt), partial(thread.wait, self._ended))
         return self.cancelled()
 
     def result(self, timeout: float | None = None) -> _T:
-        if not self.done():
-            self._thread.check_caller()
-        return super().result(plain(timeout))
+        self._wait(timeout)
+        return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._wait(timeout)
+        return super().exception()
+
+    def _wait(self, timeout: float | None) -> None:
         if not self.done():
             self._thread.check_caller()
-        return super().exception(plain(timeout))
+            if not self._thread.wait(self._ended, math.inf if timeout is None else plain(timeout)):
+                raise TimeoutError
 
     # The rest runs on the loop's thread.
 
     def spawn(self) -> None:
+        if self._thread.has_stopped or self._is_ending:
+            self.end()
+            return
         self._scope = anyio.CancelScope()
         self._thread.tasks.start_soon(self._run, self._scope)
 
@@ -190,25 +256,39 @@ class Call(concurrent.futures.Future[_T]):
             timer = asyncio.get_running_loop().call_later(self._seconds, scope.cancel)
         try:
             with scope:
-                self.set_result(await self._begin())
+                self._settle(self.set_result, await self._begin())
             if scope.cancelled_caught and not self._is_unwanted:
                 raise TimeoutError("the call did not finish within its timeout")
         except Exception as error:
-            self.set_exception(error)
+            # This frame is left out of the traceback, where it would make a cycle with the call.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+            if self._errors is None:
+                self._settle(self.set_exception, error)
+            else:
+                self._errors.append(error)
+                self._settle(self.set_result, None)
         finally:
             if timer is not None:
                 timer.cancel()
             self.end()
 
+    def _settle(self, method: Callable[..., object], *arguments: object) -> None:
+        """Call one of the future's methods that take its lock, and those of its waiters."""
+        self._is_ending = True
+        self._thread.settling = self
+        method(*arguments)
+        self._thread.settling = None
+
     def end(self) -> None:
         self._function = None
-        if not self.done():
+        if not self._is_ending:
             if self._is_unwanted:
-                super().cancel()
+                self._is_cancelled = True
+                self._settle(super().cancel)
                 # Only this wakes concurrent.futures.wait() for a future that was cancelled.
-                self.set_running_or_notify_cancel()
+                self._settle(self.set_running_or_notify_cancel)
             else:
-                self.set_exception(anyio.ClosedResourceError("the agent is closed"))
+                self._settle(self.set_exception, anyio.ClosedResourceError("the agent is closed"))
         self._thread.calls.discard(self)
 
 
@@ -221,20 +301,25 @@ class LoopThread(Generic[_T]):
         #: Those that have been submitted, and have yet to end.
         self.calls: set[Call[Any]] = set()
         self.is_exiting = False
+        #: Whether it is too late to start a task, and whether every task has ended.
+        self.has_stopped = self.has_ended = False
+        #: The future whose locks the loop's thread is taking.
+        self.settling: Call[Any] | None = None
         self._process = os.getpid()
-        self._lock = threading.Lock()
         self._is_open = False
         self._is_closing = False
         self._opened, self._stopped = Latch(), Latch()
         self._error: BaseException | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_joined = False
+        #: If the loop has closed this does nothing, and its thread ends the calls that are left.
+        self.call_soon: Callable[[Callable[[], object]], None] = lambda function: None
         # A daemon does not hold up the program's end, at which it is closed.
         self._thread = threading.Thread(
             target=self._main, args=(context,), name="anyrdma.transfer", daemon=True
         )
         self._thread.start()
         try:
-            self._opened.hasten(lambda: None)
+            _hasten(lambda: None, self._opened.wait)
             atexit.register(self._close_at_exit)
         except BaseException:
             self.close(abort=True)
@@ -250,8 +335,7 @@ class LoopThread(Generic[_T]):
             if not (self.is_exiting and isinstance(error, RuntimeError)):
                 self._error = self._error or error
         finally:
-            with self._lock:
-                self._is_closing = True
+            self._is_closing = self.has_ended = True
             for call in list(self.calls):
                 call.end()
             if not self._is_open:
@@ -259,17 +343,18 @@ class LoopThread(Generic[_T]):
             self._stopped.set()
 
     async def _keep_open(self, context: Callable[[], AbstractAsyncContextManager[_T]]) -> None:
-        # A caller's own context may say that it is running under trio.
-        self._context = contextvars.copy_context()
         self._stop, self._abort = anyio.Event(), anyio.CancelScope()
-        self._loop = asyncio.get_running_loop()
+        self.call_soon = scheduler()
         try:
             async with background_tasks() as self.tasks:
-                with self._abort:
-                    async with context() as self.value:
-                        self._is_open = True
-                        self._opened.set()
-                        await self._stop.wait()
+                try:
+                    with self._abort:
+                        async with context() as self.value:
+                            self._is_open = True
+                            self._opened.set()
+                            await self._stop.wait()
+                finally:
+                    self.has_stopped = True
         except Exception as error:
             self._error = error
 
@@ -291,19 +376,36 @@ class LoopThread(Generic[_T]):
                 "agent; use start_send or start_read_into, or hand the work to another thread"
             )
 
-    def call_soon(self, function: Callable[[], object]) -> None:
-        if self._loop is not None:
-            # If the loop has closed, its thread ends the calls that are left.
-            with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(function, context=self._context)
+    def wait(self, latch: Latch, seconds: float = math.inf) -> bool:
+        """Say whether the loop's thread has set ``latch`` in time.
+
+        ``concurrent.futures.wait`` and the like hold a future's locks for a moment. If a signal
+        handler interrupts them there, the loop's thread stops at that future until it returns.
+        """
+        deadline = time.monotonic() + seconds
+        settling, locked_waits = None, 0
+        while not latch.wait(min(deadline - time.monotonic(), _LONGEST_WAIT)):
+            if not time.monotonic() < deadline:
+                return False
+            locked_waits = locked_waits + 1 if settling and settling is self.settling else 0
+            settling = self.settling
+            is_main = threading.current_thread() is threading.main_thread()
+            if locked_waits >= _MOST_LOCKED_WAITS and is_main:
+                raise _DeadlockError(
+                    "this signal handler has interrupted code that holds a future's lock, so it "
+                    "cannot wait for the agent; make the call after the handler has returned"
+                )
+        return True
 
     def submit(self, call: Call[Any]) -> None:
         self._check_process()
-        with self._lock:
-            if self._is_closing:
-                raise anyio.ClosedResourceError("the agent is closed")
-            self.calls.add(call)
-            self.call_soon(call.spawn)
+        # The loop's thread sets the flag before it ends the calls that are left, so in this order
+        # it misses none.
+        self.calls.add(call)
+        if self._is_closing:
+            self.calls.discard(call)
+            raise anyio.ClosedResourceError("the agent is closed")
+        self.call_soon(call.spawn)
 
     def close(self, *, abort: bool = False) -> None:
         """End the context: gracefully, or at once. Ctrl-C turns the first into the second."""
@@ -312,20 +414,25 @@ class LoopThread(Generic[_T]):
         self.check_caller()
         try:
             self._ask_to_stop(abort)
-            self._stopped.wait()
+            self.wait(self._stopped)
+        except _DeadlockError:
+            # The closing goes on as soon as the handler has returned.
+            return
         except BaseException:
-            self._stopped.hasten(partial(self._ask_to_stop, True))
+            _hasten(partial(self._ask_to_stop, True), partial(self.wait, self._stopped))
             raise
-        self._thread.join()
+        # Joining takes a lock too, so a handler must not do it again.
+        if not self._is_joined:
+            self._is_joined = True
+            self._thread.join()
         atexit.unregister(self._close_at_exit)
         error, self._error = self._error, None
         if error is not None:
             raise error
 
     def _ask_to_stop(self, abort: bool) -> None:
-        with self._lock:
-            self._is_closing = True
-            self.call_soon(lambda: self._abort.cancel() if abort else self._stop.set())
+        self._is_closing = True
+        self.call_soon(lambda: self._abort.cancel() if abort else self._stop.set())
 
     def _close_at_exit(self) -> None:
         self.is_exiting = True

@@ -75,6 +75,26 @@ def scope(
 
 
 @asynccontextmanager
+async def open_task_group() -> AsyncIterator[TaskGroup]:
+    """Yield anyio's task group, but let Ctrl-C, or an exit in a signal handler, out as itself.
+
+    trio raises those in whichever task is running, or else in the main one, and a task group would
+    wrap them. A program's ``except KeyboardInterrupt`` would then miss.
+    """
+    try:
+        async with anyio.create_task_group() as tasks:
+            yield tasks
+        return
+    except BaseExceptionGroup as group:
+        errors = [e for e in group.exceptions if not isinstance(e, anyio.get_cancelled_exc_class())]
+        if len(errors) != 1 or not isinstance(errors[0], KeyboardInterrupt | SystemExit):
+            del errors  # Their tracebacks refer to this frame.
+            raise
+    # It is raised out here, so that the group does not become its context.
+    raise errors.pop()
+
+
+@asynccontextmanager
 async def background_tasks() -> AsyncIterator[TaskGroup]:
     """Yield a task group whose tasks serve the block, and are cancelled when it ends.
 
@@ -116,7 +136,7 @@ async def close_all(resources: Iterable[Any]) -> None:
             losses.append(loss)
 
     if resources := list(resources):
-        async with anyio.create_task_group() as closers:
+        async with open_task_group() as closers:
             for resource in resources:
                 closers.start_soon(close, resource)
     for other in losses[1:]:

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import anyio
 
 from .._util.patience import Countdown
+from .._util.scopes import open_task_group
 from .._util.signals import Signal
 from .._util.timers import Timers
 from ..transfer import DeclinedError, Offer, WithdrawnError
@@ -249,7 +250,7 @@ class Collective:
             await self.send(to, tag, out)
             await self.receive(source, tag, into)
             return
-        async with anyio.create_task_group() as tasks:
+        async with open_task_group() as tasks:
             tasks.start_soon(letting_go(self.send), to, tag, out)
             await letting_go(self.receive)(source, tag, into)
         # On asyncio, a task group can end quietly although one of its tasks was cancelled.

@@ -9,6 +9,7 @@ from typing import Any
 import anyio
 
 from .._util.layout import Arrays, address_of
+from .._util.scopes import open_task_group
 from .._util.ties import repeats_in, ties_of
 from ._collective import Collective, Data
 from ._operands import letting_go
@@ -30,7 +31,7 @@ async def in_lanes(count: int, work: Callable[[int, int], Awaitable[None]]) -> N
     if count <= 1:
         await run(0)
         return
-    async with anyio.create_task_group() as tasks:
+    async with open_task_group() as tasks:
         for lane in range(LANES):
             tasks.start_soon(letting_go(run), lane)
     # On asyncio, a task group can end quietly although one of its tasks was cancelled.

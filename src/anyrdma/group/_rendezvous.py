@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
+from .._util.scopes import open_task_group
 from ..transfer import Agent, Peer
 from . import _wire as wire
 from ._wire import Failure
@@ -91,7 +92,7 @@ async def host_meeting(
                 else:
                     with suppress(anyio.BrokenResourceError):
                         await peer.send(wire.encode_notice("wait"))
-                async with anyio.create_task_group() as listener:
+                async with open_task_group() as listener:
                     listener.start_soon(listen_to, peer, rank)
                     await settled.wait()
                     listener.cancel_scope.cancel()
@@ -107,7 +108,7 @@ async def host_meeting(
             tasks.start_soon(admit, peer)
 
     await _publish(store, f"{own[0]} {own[1]}")
-    async with anyio.create_task_group() as tasks:
+    async with open_task_group() as tasks:
         tasks.start_soon(accept)
         with anyio.move_on_after(seconds):
             await settled.wait()

@@ -23,6 +23,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
 from h2.settings import SettingCodes, Settings
 
+from .._util.scopes import open_task_group
 from .._util.signals import Signal
 from ._frames import MAX_FRAME, MAX_HEADERS, FrameSplitter, GoAway
 from ._headers import Headers, header_size
@@ -140,7 +141,7 @@ class BaseConnection(ABC, Generic[_S]):
         """Carry calls until the connection ends, and close the transport."""
         try:
             with self._timeout:
-                async with anyio.create_task_group() as tasks:
+                async with open_task_group() as tasks:
                     tasks.start_soon(self._read)
                     await self._write()
                     self._start_close_timeout()

@@ -13,6 +13,7 @@ from anyio.lowlevel import checkpoint
 from grpc import Compression, StatusCode
 
 from .._util.fields import plain
+from .._util.scopes import open_task_group
 from .._util.signals import Signal
 from .._util.timers import Timers
 from ._context import Context
@@ -111,7 +112,7 @@ class Server:
 
         async def serve_connection(transport: ByteStream) -> None:
             try:
-                async with anyio.create_task_group() as handlers:
+                async with open_task_group() as handlers:
                     answer = partial(self._answer, timers)
                     connection = ServerConnection(
                         transport, self._limits, self._max_streams, handlers, answer
@@ -127,7 +128,7 @@ class Server:
                 self._ends.notify()
 
         try:
-            async with anyio.create_task_group() as tasks:
+            async with open_task_group() as tasks:
                 tasks.start_soon(timers.run)
                 try:
                     with accepting:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -43,7 +42,6 @@ class Runner:
         self._messages: dict[Work, anyio.CancelScope] = {}
         self._changes = Signal()
         self._is_stopping = False
-        self._lock = threading.Lock()
         self._is_closed = False
         self._joined = Work("joining the group", [])
         self._unfinished = {self._joined}
@@ -82,10 +80,12 @@ class Runner:
     def _admit(self, work: Work) -> None:
         if self._thread.is_inherited:
             raise RuntimeError("the process group belongs to the parent process")
-        with self._lock:
-            if self._is_closed:
-                raise _destroyed(work)
-            self._unfinished.add(work)
+        # A signal handler could deadlock on a lock. The group's thread sets the flag before it
+        # fails the work that is left, so in this order it misses none.
+        self._unfinished.add(work)
+        if self._is_closed:
+            self._unfinished.discard(work)
+            raise _destroyed(work)
 
     def close(self, *, abort: bool = False) -> None:
         """Leave the group: once its queued collectives are done, or at once."""
@@ -102,8 +102,7 @@ class Runner:
                 self._is_stopping = True
                 self._changes.notify()
         finally:
-            with self._lock:
-                self._is_closed = True
+            self._is_closed = True
             self._jobs.clear()
             for work in list(self._unfinished):
                 self._finish(work, _destroyed(work))

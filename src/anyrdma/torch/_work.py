@@ -29,22 +29,29 @@ class Work(dist.Work):
         self._outputs = outputs
         self._error: Exception | None = None
         self._done = Latch()
-        self._guard = threading.Lock()
-        self._promise: Future[list[Tensor]] | None = None
+        self._guard = threading.RLock()
+        #: Whichever thread pops the promise fulfils it. The group's thread takes no lock, which
+        #: code that a signal handler has interrupted might hold.
+        self._promises: list[Future[list[Tensor]]] = []
         self._future: Future[list[Tensor]] | None = None
 
     def finish(self, error: Exception | None) -> None:
-        with self._guard:
-            if self._done.is_set:
-                return
-            self._error, promise = error, self._promise
-            self._done.set()
-        if promise is not None:
+        if self._done.is_set:
+            return
+        self._error = error
+        self._done.set()
+        if (promise := self._take_promise()) is not None:
             try:
                 _callbacks.submit(self._fulfil, promise)
             except RuntimeError:
                 # The interpreter is exiting, and starts no more threads.
                 self._fulfil(promise)
+
+    def _take_promise(self) -> Future[list[Tensor]] | None:
+        try:
+            return self._promises.pop()
+        except IndexError:
+            return None
 
     def _fulfil(self, promise: Future[list[Tensor]]) -> None:
         if self._error is None:
@@ -73,10 +80,9 @@ class Work(dist.Work):
                 promise: Future[list[Tensor]] = Future()
                 # DDP's C++ takes set_exception for a result. It does see a callback's error.
                 self._future = promise.then(lambda done: done.wait())
-                if self._done.is_set:
+                self._promises.append(promise)
+                if self._done.is_set and self._take_promise() is not None:
                     self._fulfil(promise)
-                else:
-                    self._promise = promise
             return self._future
 
     def is_completed(self) -> bool:

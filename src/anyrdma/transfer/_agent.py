@@ -25,7 +25,7 @@ from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.loop_thread import Owner
 from .._util.patience import wait_for_peer
-from .._util.scopes import background_tasks, close_all, scope
+from .._util.scopes import background_tasks, close_all, open_task_group, scope
 from .._util.signals import Signal
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
@@ -167,7 +167,7 @@ class Agent:
             ended.set()
 
         try:
-            async with anyio.create_task_group() as tasks:
+            async with open_task_group() as tasks:
                 tasks.start_soon(exchange_greetings)
                 await wait_for_peer(None, timeout, ended.is_set, ended.wait)
                 tasks.cancel_scope.cancel()
@@ -208,7 +208,7 @@ class Agent:
                 self._arrived.append(peer)
                 self._arrivals.notify()
 
-        async with anyio.create_task_group() as greeters:
+        async with open_task_group() as greeters:
             try:
                 while True:
                     await self._backlog.acquire()

@@ -63,7 +63,7 @@ def _open(call: Call[_R], thread: LoopThread[Agent], timeout: float | None) -> _
     try:
         return call.run(timeout)
     except BaseException:
-        if call.done() and not call.cancelled() and call.exception() is None:
+        if call.done() and not call.cancelled() and not call.exception() and call.result():
             _close(thread, anyio.aclose_forcefully, call.result())
         raise
 

@@ -24,7 +24,8 @@ DEFAULT_MAX_BYTES = 1 << 30
 class Offer:
     """A header, and perhaps arrays that the sender lends until they are read or declined.
 
-    :meth:`Peer.receive` makes it. An ``async with`` block declines it at the end, if it is unread.
+    :meth:`Peer.receive` makes it. If it is unread, it is declined at the end of an ``async with``
+    block, or when it is garbage collected.
     """
 
     def __init__(self, borrower: Borrower, body: OfferBody, borrowed: Borrowed | None) -> None:
@@ -52,8 +53,8 @@ class Offer:
     async def read_into(self, arrays: Any, partial: bool = False) -> None:
         """Fill ``arrays``, which have the structure of the sender's, and end the offer.
 
-        However this ends, nothing more is written to them. Unless it returns, they hold garbage,
-        and the offer counts as declined.
+        However this ends, nothing more is written to them. Unless it returns, they hold a mix of
+        their old bytes and the lent ones, and the offer counts as declined.
 
         :param partial: whether a mapping may have only some of the sender's names
         :raises ValueError: if they do not match, or share memory as the sender's do not. Nothing
@@ -136,6 +137,10 @@ class Offer:
         # There is no checkpoint, which could make a read that has succeeded look cancelled.
         if not self._is_reading:
             self._finish()
+
+    def __del__(self) -> None:
+        if not self._is_over and self._borrowed is not None:
+            self._borrower.finish_soon(self._borrowed)
 
     def __repr__(self) -> str:
         return f"<Offer of {len(self._body.specs)} arrays, {self.nbytes} bytes>"

@@ -13,6 +13,7 @@ from anyio.lowlevel import checkpoint
 
 from .._util.buffers import flat_view
 from .._util.describing import describe
+from .._util.scopes import open_task_group
 from ._loans.borrowing import Borrower
 from ._loans.lending import Lender
 from ._loans.session import Session
@@ -157,7 +158,7 @@ class Peer(AsyncResource):
         session = self._session
         try:
             with self._living:
-                async with anyio.create_task_group() as session.rails.tasks:
+                async with open_task_group() as session.rails.tasks:
                     session.rails.tasks.start_soon(session.headers.write)
                     with self._listening:
                         await self._listen()

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from weakref import WeakValueDictionary
+from functools import partial
 
 import anyio
 from anyio.lowlevel import checkpoint
 
 from ..._util.layout import Structure
+from ..._util.loop_thread import scheduler
 from ..._util.signals import Signal
 from .._arrays.spans import Place, Span
 from .._protocol import wire
@@ -22,7 +23,7 @@ _CREDIT_STEP = wire.CREDIT // 8
 class Borrowed:
     """An offer's arrays, from when the program receives it until it is read or declined."""
 
-    __slots__ = ("__weakref__", "changes", "is_confirmed", "is_withdrawn", "number", "reading")
+    __slots__ = ("changes", "is_confirmed", "is_withdrawn", "number", "reading")
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -59,8 +60,8 @@ class Borrower:
         self._latest = 0
         self._unreturned = 0
         self._owed = 0
-        #: An offer that the program drops unread is forgotten, or a peer could fill this.
-        self._borrowed: WeakValueDictionary[int, Borrowed] = WeakValueDictionary()
+        self._borrowed: dict[int, Borrowed] = {}
+        self._call_soon = scheduler()
         self._wants: dict[int, _Want] = {}
         self._latest_ticket = 0
 
@@ -119,9 +120,12 @@ class Borrower:
 
     def finish(self, borrowed: Borrowed) -> None:
         """Forget an offer, and decline it unless it has been read."""
-        self._borrowed.pop(borrowed.number, None)
-        if not borrowed.is_confirmed:
+        if self._borrowed.pop(borrowed.number, None) and not borrowed.is_confirmed:
             self._headers.post(wire.DECLINE, borrowed.number)
+
+    def finish_soon(self, borrowed: Borrowed) -> None:
+        """As ``finish``, for a finalizer, which may run in any thread and amid any other code."""
+        self._call_soon(partial(self.finish, borrowed))
 
     def on_offer(self, number: int, body: bytes) -> None:
         self._unreturned += len(body) + wire.OFFER_COST
@@ -132,11 +136,15 @@ class Borrower:
         self._arrivals.notify()
 
     def on_withdraw(self, number: int, body: bytes) -> None:
+        # The sender waits to hear that no READ is in flight. A read says so when it has stopped.
         if (data := self._inbox.pop(number, None)) is not None:
             self._return_credit(data)
-        elif (borrowed := self._borrowed.pop(number, None)) is not None:
+            self._headers.post(wire.DECLINE, number)
+        elif (borrowed := self._borrowed.get(number)) is not None:
             borrowed.is_withdrawn = True
-            if borrowed.reading is not None:
+            if borrowed.reading is None:
+                self.finish(borrowed)
+            else:
                 self.session.rails.reset_failures()
             borrowed.interrupt()
 

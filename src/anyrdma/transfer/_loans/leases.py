@@ -30,7 +30,7 @@ class Lease:
     holds some, and leases cannot deadlock each other however little memory there is.
 
     The device must have finished with the places before the lease is closed. At the reader that is
-    when ``execute`` ends, and at the sender when the peer releases the piece or the loan ends.
+    when ``execute`` ends, and at the sender when the peer releases the piece or can READ no more.
     """
 
     def __init__(
@@ -58,7 +58,9 @@ class Lease:
         for number, start, length in spans:
             buffer, pin = buffers[number], pins[number] if use_pins else None
             offset = offset_of(paging, start, length)
-            if pin and (region := pin.regions.get(name) or await self._extend(pin)):
+            region = pin and (pin.regions.get(name) or await self._extend(pin))
+            # A device may have pinned it only for reading, at the request of any task.
+            if pin and region and (pin.writable or not self._incoming):
                 places.append((region, buffer.address - pin.start, False))
             elif offset is None and buffer.view is None:
                 region = await self._register(buffer, 0, buffer.size)
@@ -90,12 +92,11 @@ class Lease:
     async def _extend(self, pin: Pin) -> MemoryRegion | None:
         """Register a pin on a device that has come into use since it was made."""
         try:
-            region = await pin.register(self._device)
+            return await pin.register(self._device)
         except RdmaError as error:
             if not lacks_memory(error):
                 raise
             return None
-        return region if pin.writable or not self._incoming else None
 
     async def _register(self, buffer: Buffer, offset: int, length: int) -> MemoryRegion | None:
         # A source is registered read-only, so that pinning need not copy shared pages.

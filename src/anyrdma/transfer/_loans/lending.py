@@ -2,6 +2,11 @@
 
 The task that called ``send`` does all the work of its loan, and it alone confirms the peer's
 "done". So a read can succeed only while the arrays are still lent, whatever became of its READs.
+
+A READ fetches whatever is at its address when it arrives. Once a loan has ended, its room in a slab
+goes to another loan and the program refills its arrays, so a late READ would fetch bytes that were
+never meant for that peer. A withdrawn loan therefore ends only when the peer has said that its
+READs have stopped, or else when the connections that could carry them have been cut.
 """
 
 from __future__ import annotations
@@ -15,6 +20,7 @@ from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from ..._util.cuda import QueuedWork
 from ..._util.layout import Arrays, Spec, Structure
+from ..._util.patience import wait_for_peer
 from ..._util.signals import Signal
 from ..._util.ties import ties_of
 from .._arrays.spans import Place, Span
@@ -25,24 +31,43 @@ from .leases import Lease, LocalArrays
 from .pins import Pin, let_go
 from .session import DeclinedError, Session
 
-#: In seconds. Deregistering under a READ costs the peer a connection, so a withdrawal gives it this
-#: long to stop reading.
-_GRACE = 0.1
-
 
 class _Loan:
-    __slots__ = ("answer", "changes", "leases", "memory", "specs", "spent", "wants")
+    __slots__ = (
+        "answer",
+        "changes",
+        "granting",
+        "has_homes",
+        "leases",
+        "memory",
+        "specs",
+        "spent",
+        "wants",
+    )
 
-    def __init__(self, specs: Sequence[Spec], memory: LocalArrays) -> None:
+    def __init__(self, specs: Sequence[Spec], memory: LocalArrays, *, has_homes: bool) -> None:
         self.specs = specs
         self.memory = memory
+        self.has_homes = has_homes
         self.wants: deque[tuple[int, Rail, list[Span]]] = deque()
         #: By ticket. None stands for a want that is yet to be granted.
         self.leases: dict[int, Lease | None] = {}
         self.spent: list[Lease] = []
         #: DONE or DECLINE.
         self.answer: int | None = None
+        #: Around a grant, which may be waiting for room that another peer keeps.
+        self.granting: anyio.CancelScope | None = None
         self.changes = Signal()
+
+    def is_exposed(self) -> bool:
+        """Say whether the peer knows where some of the bytes are, and may yet READ them."""
+        return self.answer is None and (self.has_homes or any(self.leases.values()))
+
+    def wake(self) -> None:
+        """Tell the loan's task that the peer wants nothing more."""
+        if self.granting is not None:
+            self.granting.cancel()
+        self.changes.notify()
 
 
 class Lender:
@@ -73,7 +98,8 @@ class Lender:
             body = wire.OfferBody(
                 header, arrays.structure, arrays.specs, arrays.paging, homes, ties_of(arrays)
             )
-            loan = _Loan(arrays.specs, LocalArrays(arrays.buffers, pins, arrays.paging))
+            memory = LocalArrays(arrays.buffers, pins, arrays.paging)
+            loan = _Loan(arrays.specs, memory, has_homes=bool(homes))
             await self._lend(await self._offer(body), loan, work)
         finally:
             await let_go(held)
@@ -124,7 +150,9 @@ class Lender:
                 elif loan.wants and work is not None and not work.is_done():
                     await work.pause()
                 elif loan.wants:
-                    await self._grant(loan, *loan.wants.popleft())
+                    with anyio.CancelScope() as loan.granting:
+                        await self._grant(loan, *loan.wants.popleft())
+                    loan.granting = None
                 else:
                     await loan.changes.wait()
             if loan.answer == wire.DECLINE:
@@ -135,10 +163,7 @@ class Lender:
         except BaseException:
             if loan.answer != wire.DECLINE:
                 self._headers.post(wire.WITHDRAW, number)
-                if any(lease and lease.regions for lease in loan.leases.values()):
-                    with anyio.move_on_after(_GRACE, shield=True):
-                        while loan.answer is None and not self._session.has_ended:
-                            await loan.changes.wait()
+                await self._stop_reads(loan)
             raise
         finally:
             del self._loans[number]
@@ -146,6 +171,26 @@ class Lender:
                 async with AsyncExitStack() as stack:
                     for lease in leases:
                         stack.push_async_callback(lease.aclose)
+
+    async def _stop_reads(self, loan: _Loan) -> None:
+        """See that no READ reaches a withdrawn loan's memory once this ends, however it ends."""
+        session = self._session
+        if not (served := list(session.rails.served)):
+            return
+        try:
+            # This is as long as a reader waits for its READs before it gives up their connection.
+            seconds = session.rails.all[0].route.options.close_timeout
+            await wait_for_peer(
+                None,
+                seconds,
+                lambda: session.has_ended or not loan.is_exposed(),
+                loan.changes.wait,
+                shield=True,
+            )
+        finally:
+            # asyncio's Task.cancel() goes through the shield, and ends up here too.
+            if loan.is_exposed():
+                await session.rails.cut(served)
 
     async def _grant(self, loan: _Loan, ticket: int, rail: Rail, spans: list[Span]) -> None:
         device = await self._session.devices.open(rail.route.nic)
@@ -186,12 +231,12 @@ class Lender:
     def on_done(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
             loan.answer = loan.answer or wire.DONE
-            self._wake(loan)
+            loan.wake()
 
     def on_decline(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
             loan.answer = wire.DECLINE
-            self._wake(loan)
+            loan.wake()
 
     def on_return(self, credit: int, body: bytes) -> None:
         self._credit += credit
@@ -202,10 +247,4 @@ class Lender:
     def on_end(self) -> None:
         self._credit_changes.notify()
         for loan in self._loans.values():
-            self._wake(loan)
-
-    def _wake(self, loan: _Loan) -> None:
-        """Tell a loan's task that the peer reads no more."""
-        for lease in filter(None, loan.leases.values()):
-            lease.put_room_back()
-        loan.changes.notify()
+            loan.wake()

@@ -14,6 +14,7 @@ import anyio
 
 from ... import Connection, MemoryRegion, RdmaError
 from ..._util.layout import Arrays
+from ..._util.scopes import open_task_group
 from ..._util.tensors import check_in_place
 from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
 from .._protocol import wire
@@ -117,7 +118,7 @@ class _Read:
                 errors.append(error)
                 tasks.cancel_scope.cancel()
 
-        async with anyio.create_task_group() as tasks:
+        async with open_task_group() as tasks:
             for _ in range(min(rails * _TASKS_PER_RAIL, -(-size // longest))):
                 tasks.start_soon(fetch_all)
         if errors:
@@ -161,8 +162,10 @@ class _Read:
         failed = False
         while spans and not failed:
             lease = Lease(rail.device, self._memory, rail, incoming=True)
+            # Another of this read's tasks may change the flag while this one waits.
+            use_pins = self._use_pins
             try:
-                size, own_places = await lease.place(spans, use_pins=self._use_pins)
+                size, own_places = await lease.place(spans, use_pins=use_pins)
                 now, later = split(spans, size)
                 try:
                     await self._execute(rail, connection, now, own_places, places)
@@ -175,7 +178,7 @@ class _Read:
                     failed = True
                 except RdmaError as error:
                     # iWARP pins a READ's destination a second time, for which there may be no room.
-                    if not (self._use_pins and lacks_memory(error)):
+                    if not (use_pins and lacks_memory(error)):
                         raise
                     self._use_pins = False
                 else:

@@ -20,7 +20,7 @@ class DeclinedError(RdmaError):
 
 
 class WithdrawnError(RdmaError):
-    """The sender took its arrays back before the read had ended. The destination holds garbage."""
+    """The sender took its arrays back before the read had ended."""
 
 
 class Session:

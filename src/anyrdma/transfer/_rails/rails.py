@@ -3,17 +3,25 @@
 A connection that fails is replaced, and its failure alone proves nothing: withdrawing a loan or
 cancelling a read can end one too. A rail counts as lost only when several in a row have failed,
 with nothing read, withdrawn or cancelled in between.
+
+The reader uses a connection only once the sender has said on the header stream that it is ready.
+So a reader that has yet to hear of a withdrawal can READ only on connections that the sender held
+when it withdrew, and the sender can stop those READs by cutting them.
 """
 
 from __future__ import annotations
 
+import enum
+import errno
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
 
 import anyio
 from anyio.abc import TaskGroup
 
 from ... import Connection
+from ..._util.peer_log import PeerLog
 from ..._util.signals import Signal
 from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
@@ -29,7 +37,19 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 #: A transfer has two pieces in flight on each rail, which leaves room for one of another's.
 _PIECES_PER_RAIL = 3
 _SHORT_PIECES = 16
-_ACCEPTED, _REFUSED = b"\0", b"\1"
+#: In seconds. An end that is out of descriptors waits this long before it counts an attempt as
+#: failed, so that a brief shortage fails no read.
+_SHORTAGE_PAUSE = 1.0
+
+
+class _News(enum.IntEnum):
+    """The first byte of a JOINING. The first two answer a JOIN, and the others follow ACCEPTED."""
+
+    ACCEPTED = 0
+    REFUSED = 1
+    READY = 2
+    FAILED = 3
+    CUT = 4
 
 
 class Rail:
@@ -44,6 +64,9 @@ class Rail:
         self.error: BaseException | None = None
         #: The peer's answer to the latest JOIN, once it has come.
         self.answer: bytes | None = None
+        #: What the peer has said since it accepted, and the scope that bad news cancels.
+        self.news: bytes | None = None
+        self.joining: anyio.CancelScope | None = None
         #: The task that keeps the connection on which the peer reads, and whether it has answered.
         self.serving: anyio.CancelScope | None = None
         self.has_answered = True
@@ -58,7 +81,10 @@ class Rails:
         self._devices = devices
         self._headers = headers
         self.all = [Rail(number, route) for number, route in enumerate(routes)]
+        #: The connections on which the peer may READ.
+        self.served: dict[Connection, Rail] = {}
         self._changes = Signal()
+        self._log = PeerLog()
         # Short pieces have a line of their own, so that they do not wait behind long ones.
         self.long_pieces = anyio.Semaphore(_PIECES_PER_RAIL * len(routes), fast_acquire=True)
         self.short_pieces = anyio.Semaphore(_SHORT_PIECES, fast_acquire=True)
@@ -100,10 +126,11 @@ class Rails:
         for rail in self.all:
             rail.failures = 0
 
-    def drop(self, rail: Rail, connection: Connection, error: BaseException) -> None:
+    def drop(self, rail: Rail, connection: Connection, error: BaseException | None) -> None:
         if rail.connection is connection:
             rail.connection = None
-            self._count_failure(rail, error)
+            if error is not None:
+                self._count_failure(rail, error)
             self.tasks.start_soon(anyio.aclose_forcefully, connection)
 
     def _count_failure(self, rail: Rail, error: BaseException) -> None:
@@ -115,30 +142,66 @@ class Rails:
             logger.warning("the rail through %s is lost for now: %s", rail.route.nic, error)
 
     async def _connect(self, rail: Rail) -> None:
-        async def swap(greeting: bytes) -> bytes:
-            rail.answer = None
-            self._headers.post(wire.JOIN, rail.number, greeting)
-            # There is no time limit, since a frozen peer is waited for as long as its stream lasts.
-            while rail.answer is None:
-                await self._changes.wait()
-            if not rail.answer.startswith(_ACCEPTED):
-                raise OSError(f"at the peer, {rail.answer[1:].decode(errors='replace')!r}")
-            return rail.answer[1:]
-
+        rail.answer = rail.news = None
         try:
             if rail.failures > 1:
                 doublings = min(rail.failures - 2, 10)
                 await anyio.sleep(min(_FIRST_PAUSE * 2**doublings, _LONGEST_PAUSE))
-            rail.device = await self._devices.open(rail.route.nic)
-            rail.connection = await join(self._devices.fabric, rail.device.domain, rail.route, swap)
+            with anyio.CancelScope() as rail.joining:
+                await self._join(rail)
+            if rail.news is not None and rail.news[0] == _News.FAILED:
+                raise _refusal(rail.news)
         except Exception as error:
+            await self._wait_out_shortage(rail, error)
             self._count_failure(rail, error)
         finally:
             rail.is_joining = False
             self._changes.notify()
 
+    async def _join(self, rail: Rail) -> None:
+        """Connect the rail. A frozen peer's word is waited for as long as its stream lasts."""
+
+        async def swap(greeting: bytes) -> bytes:
+            self._headers.post(wire.JOIN, rail.number, greeting)
+            while rail.answer is None:
+                await self._changes.wait()
+            if rail.answer[0] == _News.REFUSED:
+                raise _refusal(rail.answer)
+            return rail.answer[1:]
+
+        rail.device = await self._devices.open(rail.route.nic)
+        connection = await join(self._devices.fabric, rail.device.domain, rail.route, swap)
+        try:
+            while rail.news is None:
+                await self._changes.wait()
+            if rail.news[0] == _News.READY:
+                rail.connection = connection
+        finally:
+            if rail.connection is not connection:
+                await anyio.aclose_forcefully(connection)
+
+    async def _wait_out_shortage(self, rail: Rail, error: Exception) -> None:
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            message = "the rail through %s cannot connect yet: %s"
+            self._log.log(logging.WARNING, message, rail.route.nic, str(error))
+            await anyio.sleep(_SHORTAGE_PAUSE)
+
     def on_joining(self, number: int, body: bytes) -> None:
-        self.get(number).answer = body
+        rail, news = self.get(number), body[0]
+        if news > max(_News):
+            raise ProtocolError(f"it sent news of unknown kind {news} about a rail")
+        if news == _News.CUT:
+            rail.failures = 0
+        if news in (_News.ACCEPTED, _News.REFUSED):
+            rail.answer = body
+        # News that comes before the answer is about an earlier connection.
+        elif rail.answer is not None:
+            rail.news = body
+            if news != _News.READY and rail.joining is not None:
+                rail.joining.cancel()
+                # Out of band, nothing else would tell this end.
+                if rail.connection is not None:
+                    self.drop(rail, rail.connection, None)
         self._changes.notify()
 
     def on_join(self, number: int, greeting: bytes) -> None:
@@ -153,24 +216,40 @@ class Rails:
     async def _serve(self, rail: Rail, greeting: bytes, scope: anyio.CancelScope) -> None:
         """Keep the connection on which the peer reads, until it ends or is replaced."""
 
-        def answer(body: bytes) -> None:
-            if rail.serving is scope and not rail.has_answered:
+        def tell(news: _News, details: bytes = b"") -> None:
+            if rail.serving is scope:
                 rail.has_answered = True
-                self._headers.post(wire.JOINING, rail.number, body)
+                self._headers.post(wire.JOINING, rail.number, bytes([news]) + details)
 
         async def swap(own: bytes) -> bytes:
-            answer(_ACCEPTED + own)
+            tell(_News.ACCEPTED, own)
             return greeting
 
         with scope:
             try:
                 device = await self._devices.open(rail.route.nic)
-                fabric = self._devices.fabric
-                async with await join(fabric, device.domain, rail.route, swap, greeting) as served:
-                    await served.wait_closed()
+                served = await join(self._devices.fabric, device.domain, rail.route, swap, greeting)
             except Exception as error:
                 logger.debug("a peer's rail through %s failed: %s", rail.route.nic, error)
-                answer(_REFUSED + f"{rail.route.nic}: {error}".encode(errors="replace")[:1000])
+                await self._wait_out_shortage(rail, error)
+                reason = f"{rail.route.nic}: {error}".encode(errors="replace")[:1000]
+                tell(_News.FAILED if rail.has_answered else _News.REFUSED, reason)
+                return
+            self.served[served] = rail
+            try:
+                async with served:
+                    tell(_News.READY)
+                    await served.wait_closed()
+            finally:
+                del self.served[served]
+
+    async def cut(self, connections: Iterable[Connection]) -> None:
+        """Abort those of the peer's connections that are still open, however this call ends."""
+        async with AsyncExitStack() as stack:
+            for connection in connections:
+                if (rail := self.served.get(connection)) is not None:
+                    stack.push_async_callback(anyio.aclose_forcefully, connection)
+                    self._headers.post(wire.JOINING, rail.number, bytes([_News.CUT]))
 
     async def aclose(self) -> None:
         """Abort this end's connections. The tasks, which have ended by now, closed the others."""
@@ -178,3 +257,7 @@ class Rails:
             connection, rail.connection = rail.connection, None
             if connection is not None:
                 await anyio.aclose_forcefully(connection)
+
+
+def _refusal(body: bytes) -> OSError:
+    return OSError(f"at the peer, {body[1:].decode(errors='replace')!r}")
