@@ -1,6 +1,7 @@
 """Accepting, iterating and serving."""
 
 import logging
+import ssl
 
 import anyio
 import pytest
@@ -14,7 +15,7 @@ from stream_helpers import (
     receive_exactly,
 )
 
-from anyrdma import Options, open_fabric
+from anyrdma import Options, RdmaAttribute, RemoteMemoryRegion, open_fabric
 
 pytestmark = pytest.mark.anyio
 
@@ -142,26 +143,88 @@ async def test_handlers_in_the_callers_task_group_outlive_serve(target):
         await client.aclose()
 
 
-async def test_serve_logs_and_survives_a_handlers_stream_errors(target, caplog):
-    errors = [BrokenResourceError, EndOfStream]
-
+@pytest.mark.parametrize("where", ["directly", "in a task", "as a cause", "in a READ"])
+async def test_serve_logs_and_survives_a_lost_peer(target, caplog, where):
     async def handler(stream):
-        if errors:
-            raise errors.pop()
-        await echo(stream)
+        if where == "directly":
+            await stream.receive()
+        elif where == "in a task":
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(stream.receive)
+        try:
+            await stream.receive()
+        except BrokenResourceError as error:
+            if where == "as a cause":
+                raise BrokenResourceError("the request is incomplete") from error
+        connection = stream.extra(RdmaAttribute.connection)
+        await connection.read_into(bytearray(1), RemoteMemoryRegion(4096, 1, 1))
 
-    caplog.set_level(logging.DEBUG, "anyrdma")
+    caplog.set_level(logging.INFO, "anyrdma")
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
+        client = await fabric.connect(target.host, port)
+
+        async def leave_and_handle(stream):
+            await listener.aclose()
+            await anyio.aclose_forcefully(client)
+            await handler(stream)
+
+        tasks.start_soon(listener.serve, leave_and_handle)
+    assert "lost its peer" in caplog.text
+
+
+async def test_serve_closes_gracefully_when_a_handler_reaches_the_end(target):
+    async def handler(stream):
+        while True:
+            await stream.send(await stream.receive())
+
     async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
         tasks.start_soon(listener.serve, handler)
-        for ending in EndOfStream, BrokenResourceError:
-            caplog.clear()
-            client = await fabric.connect(target.host, port)
-            with pytest.raises(ending):
-                await client.receive()
-            assert any(record.name.startswith("anyrdma") for record in caplog.records)
-        async with await fabric.connect(target.host, port) as client:
-            await assert_echoes(client)
+        client = await fabric.connect(target.host, port)
+        await client.send(b"all")
+        await client.send_eof()
+        assert await receive_all(client) == b"all"
         await listener.aclose()
+
+
+@pytest.mark.parametrize("peer_has_closed", [False, True])
+@pytest.mark.parametrize("error", [BrokenResourceError, EndOfStream, ssl.SSLError])
+async def test_serve_does_not_blame_the_peer_for_a_handlers_own_error(
+    target, error, peer_has_closed
+):
+    async def handler(stream):
+        await listener.aclose()
+        if peer_has_closed:
+            await client.aclose()
+            await receive_all(stream)
+        if error is ssl.SSLError:
+            raise error
+        sender, receiver = anyio.create_memory_object_stream()
+        with sender, receiver:
+            (sender if error is EndOfStream else receiver).close()
+            await (receiver.receive() if error is EndOfStream else sender.send(1))
+
+    async with listening(target) as (fabric, listener, port):
+        client = await fabric.connect(target.host, port)
+        with pytest.RaisesGroup(error):
+            await listener.serve(handler)
+
+
+async def test_serve_does_not_blame_the_peer_for_another_stream(target):
+    async def relay(stream):
+        upstream = await fabric.connect(target.host, port)
+        await listener.aclose()
+        await upstream.receive()
+
+    async def handler(stream):
+        if not served:
+            served.append(stream)
+            await relay(stream)
+
+    served = []
+    async with listening(target) as (fabric, listener, port):
+        await fabric.connect(target.host, port)
+        with pytest.RaisesGroup(pytest.RaisesExc((BrokenResourceError, EndOfStream))):
+            await listener.serve(handler)
 
 
 async def test_serve_propagates_other_errors_and_aborts_the_stream(target):

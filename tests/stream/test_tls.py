@@ -188,6 +188,22 @@ async def test_a_server_survives_a_damaged_stream(target, last, caplog):
 
 
 @pytest.mark.host
+async def test_a_failed_close_does_not_hide_the_handlers_own_error(target):
+    async def handler(stream):
+        async with stream:
+            await stream.send(b"!")
+            raise KeyError
+
+    server_context, client_context = tls_contexts()
+    with pytest.RaisesGroup(KeyError, flatten_subgroups=True):
+        async with tls_server(target, server_context, handler) as site:
+            stream = await connect(site, client_context)
+            await stream.receive()
+            await stream.transport_stream.aclose()
+            await anyio.sleep_forever()
+
+
+@pytest.mark.host
 async def test_closing_waits_for_the_peers_close_notify(target):
     async with tls_pair(target) as (client, server):
         async with anyio.create_task_group() as tasks:
