@@ -54,8 +54,6 @@ async def test_soft_refuses_device_memory_and_mistakes_are_named():
             await near.register_dmabuf(any_file.fileno(), 0, 8, owner=None)
         with pytest.raises(ValueError, match="null"):
             await near.register_address(0, 8, owner=None, host_accessible=True)
-        with pytest.raises(ValueError, match="empty"):
-            await near.register_address(4096, 0, owner=None, host_accessible=True)
         with pytest.raises(ValueError, match="length"):
             await near.register_address(4096, -1, owner=None)
 

@@ -34,8 +34,6 @@ _SINK, _KEPT = Access.LOCAL_WRITE | Access.REMOTE_WRITE, Access.RELAXED_ORDERING
 def _check_rights(memory: Memory, access: Access) -> None:
     if not isinstance(access, Access):
         raise TypeError(f"register: access must be made of Access flags, not {access!r}")
-    if not memory.length:
-        raise ValueError("register: the buffer is empty")
     if access & _WRITING and not memory.writable:
         raise ValueError(
             f"register: {(access & _WRITING).name} needs a writable buffer and this one is "
@@ -107,7 +105,7 @@ class Domain(AsyncResource):
         :param host_accessible: whether the CPU may read and write the memory, which ``soft`` needs
         """
         address, length = unsigned("address", address, 64), unsigned("length", length, 63)
-        if not address:
+        if length and not address:
             raise ValueError("register_address: the address is null")
         if host_accessible:
             return await self._register(HostMemory(view_at(address, length, owner)), access)
@@ -200,6 +198,9 @@ class Domain(AsyncResource):
         """Register, in a thread if that is slow. What a cancelled caller leaves is closed."""
         await checkpoint()
         self._check_open()
+        if not memory.length:
+            # Drivers refuse to register nothing, yet some check the key of an empty request.
+            return self._protection.register(memoryview(bytearray(1)), access)
         if isinstance(memory, DeviceMemory) and not self._device.pins_memory:
             # The provider refuses it in its own words, before any GPU's driver is loaded.
             return DeviceMemory.register(memory, self._protection, access)
