@@ -31,7 +31,10 @@ def test_without_the_extra_it_is_named(package):
     program = f"import sys; sys.modules[{package!r}] = None; from anyrdma._cli import main; main()"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr == f"The anyrdma command needs {package}. Run: pip install 'anyrdma[cli]'\n"
+    assert (
+        done.stderr
+        == f"The anyrdma command needs {package}. In anyrdma's clone, run: pip install '.[cli]'\n"
+    )
 
 
 @pytest.mark.parametrize(

@@ -323,4 +323,4 @@ async def test_a_worker_advertises_its_address_on_the_route_to_the_scheduler(mon
 def test_importing_it_without_dask_names_the_extra():
     program = "import sys; sys.modules['distributed'] = None; import anyrdma.dask"
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "pip install 'anyrdma[dask]'" in ended.stderr
+    assert "pip install '.[dask]'" in ended.stderr

@@ -94,4 +94,4 @@ def test_importing_without_the_extra_names_it(missing):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     last_line = done.stderr.splitlines()[-1]
     assert f"anyrdma.grpc needs {missing}." in last_line
-    assert "anyrdma[grpc]" in last_line
+    assert "pip install '.[grpc]'" in last_line

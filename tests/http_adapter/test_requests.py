@@ -139,5 +139,6 @@ def test_importing_without_the_extra_names_it(missing):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     last_line = done.stderr.splitlines()[-1]
     assert last_line == (
-        f"ModuleNotFoundError: anyrdma.http needs {missing}. Run: pip install 'anyrdma[http]'"
+        f"ModuleNotFoundError: anyrdma.http needs {missing}. "
+        "In anyrdma's clone, run: pip install '.[http]'"
     )

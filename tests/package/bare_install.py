@@ -38,7 +38,7 @@ for extra in "dask", "grpc", "http":
         importlib.import_module(f"anyrdma.{extra}")
     except ModuleNotFoundError as error:
         message = str(error)
-    assert f"anyrdma[{extra}]" in message, message
+    assert f"pip install '.[{extra}]'" in message, message
 
 # One that is loaded only for a device could otherwise be broken unnoticed.
 for extension in extensions:

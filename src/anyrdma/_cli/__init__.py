@@ -16,7 +16,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         package = (error.name or "").partition(".")[0]
         if package not in ("click", "rich"):
             raise
-        sys.exit(f"The anyrdma command needs {package}. Run: pip install 'anyrdma[cli]'")
+        sys.exit(
+            f"The anyrdma command needs {package}. In anyrdma's clone, run: pip install '.[cli]'"
+        )
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     app.main(arguments, prog_name="anyrdma")

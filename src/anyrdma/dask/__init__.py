@@ -6,7 +6,8 @@ except ModuleNotFoundError as _error:
     if (_error.name or "").partition(".")[0] not in ("dask", "distributed", "psutil"):
         raise
     raise ModuleNotFoundError(
-        f"anyrdma.dask needs {_error.name}. Run: pip install 'anyrdma[dask]'", name=_error.name
+        f"anyrdma.dask needs {_error.name}. In anyrdma's clone, run: pip install '.[dask]'",
+        name=_error.name,
     ) from _error
 
 __all__ = ["Backend"]

@@ -67,7 +67,7 @@ class _WithNumPy(Arithmetic):
         try:
             import numpy
         except ModuleNotFoundError as error:
-            error.add_note("Reductions need NumPy: pip install 'anyrdma[numpy]'")
+            error.add_note("Reductions need NumPy. In anyrdma's clone, run: pip install '.[numpy]'")
             raise
         super().__init__(op)
         self._numpy, self._dtype = numpy, numpy.dtype(dtype)

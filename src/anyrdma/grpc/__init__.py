@@ -8,7 +8,7 @@ except ModuleNotFoundError as _error:
     if _name not in ("grpc", "h2", "hpack"):
         raise
     raise ModuleNotFoundError(
-        f"anyrdma.grpc needs {_name}. Run: pip install 'anyrdma[grpc]'", name=_name
+        f"anyrdma.grpc needs {_name}. In anyrdma's clone, run: pip install '.[grpc]'", name=_name
     ) from _error
 
 __all__ = ["Channel", "Server", "open_channel"]

@@ -7,7 +7,7 @@ except ModuleNotFoundError as _error:
     if _name not in ("h2", "httpcore2", "httpx2"):
         raise
     raise ModuleNotFoundError(
-        f"anyrdma.http needs {_name}. Run: pip install 'anyrdma[http]'", name=_name
+        f"anyrdma.http needs {_name}. In anyrdma's clone, run: pip install '.[http]'", name=_name
     ) from _error
 
 __all__ = ["Transport"]

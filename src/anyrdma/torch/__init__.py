@@ -3,7 +3,7 @@
 try:
     from torch.distributed import Backend
 except ModuleNotFoundError as error:
-    error.add_note("anyrdma.torch needs PyTorch: pip install 'anyrdma[torch]'")
+    error.add_note("anyrdma.torch needs PyTorch. In anyrdma's clone, run: pip install '.[torch]'")
     raise
 
 from ._process_group import NAME, ProcessGroupAnyrdma
