@@ -37,6 +37,9 @@ def listed(ports=None):
         "8000 - 8001, 08003",
         '"8000,8001,8003"',
         "[8000, 8001, 8003]",
+        "\u201c8000\u20138001,8003\u201d",
+        "80,443,8000,8001,8003",
+        "22, 443, 8000, 8001, 8003",
     ],
 )
 def test_the_variable_as_people_type_it(text, monkeypatch):
@@ -59,6 +62,38 @@ def test_a_bad_variable_is_named(text, monkeypatch):
     monkeypatch.setenv("ANYRDMA_PORTS", text)
     with pytest.raises(ValueError, match=r"^ANYRDMA_PORTS is '.*', but "):
         new_event_loop()
+
+
+@pytest.mark.parametrize("text", ["8,080", "6,379", "50,051", "8 080", "8'080", "8,000-8,009"])
+def test_a_port_with_a_separator_is_not_taken_for_two(text):
+    with pytest.raises(ValueError, match="one number or two"):
+        new_event_loop(text)
+
+
+@pytest.mark.parametrize("form", ["zero", "text", "none", "unbound socket"])
+@pytest.mark.parametrize(("ports", "provider"), [("1024-65535", "soft"), ("1", None)])
+def test_a_port_that_the_kernel_draws_is_served_as_it_is_listed(form, ports, provider):
+    async def greet(reader, writer):
+        writer.write(b"hello")
+        writer.close()
+        await writer.wait_closed()
+
+    async def main():
+        if form == "unbound socket":
+            server = await asyncio.start_server(greet, sock=socket.socket())
+        else:
+            port = {"zero": 0, "text": "0", "none": None}[form]
+            server = await asyncio.start_server(greet, "127.0.0.1", port)
+        async with server:
+            port = server.sockets[0].getsockname()[1]
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            assert await reader.read() == b"hello"
+            assert writer.get_extra_info("rdma_provider") == provider
+            writer.close()
+            await writer.wait_closed()
+
+    with asyncio.Runner(loop_factory=lambda: new_event_loop(ports)) as runner:
+        runner.run(main())
 
 
 @pytest.mark.parametrize("ports", [True, 80.0, b"80", [None]], ids=repr)

@@ -74,7 +74,9 @@ def test_quiet_leaves_out_the_pings(start):
 
 def test_a_server_outlives_a_failed_client(start):
     server, port = listening(start, "--size", "1k")
-    assert ping(port, "-c 1 -S 2k").exit_code == 1
+    refused = ping(port, "-c 1 -S 2k")
+    assert refused.exit_code == 1
+    assert "takes at most 1 KiB; send less, or start it with --size 2048" in refused.stderr
     assert "--size allows 1024" in wait_for(server, "failed")["error"]
     assert ping(port, "-c 1 -S 1k").exit_code == 0
 

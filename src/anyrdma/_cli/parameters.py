@@ -11,11 +11,15 @@ import click
 
 import anyrdma
 
+from .._util.typed import parse_seconds, unquoted
+
 if TYPE_CHECKING:
     _ParamType = click.ParamType[Any]
+    _Choice = click.Choice[str]
 else:
     # Older releases of click cannot be subscripted.
     _ParamType = click.ParamType
+    _Choice = click.Choice
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?) *(?:([kmgt])i?)?b?")
@@ -23,7 +27,7 @@ _BRACKETED = re.compile(r"\[([^\[\]]+)\](?::(.*))?")
 _HOST_NAME = re.compile(r"([\w-]{1,63}\.)*[\w-]{1,63}\.?")
 _NOT_IN_A_NAME = re.compile(r"[\[\]:\s]")
 _PORT = re.compile(r"[0-9]{1,5}")
-_TIME = re.compile(r"(.*?) *(ms|s|)")
+_URL = re.compile(r"rdma://(.*?)/?", re.IGNORECASE)
 
 
 class Address(NamedTuple):
@@ -36,7 +40,7 @@ class Address(NamedTuple):
 
 
 class AddressType(_ParamType):
-    """``host``, ``host:port``, ``::1``, ``[::1]:port``, ``:port`` or ``port``."""
+    """``host``, ``host:port``, ``::1``, ``[::1]:port``, ``:port`` or ``port``, or a URL."""
 
     name = "address"
 
@@ -48,7 +52,9 @@ class AddressType(_ParamType):
     ) -> Address:
         if isinstance(value, Address):
             return value
-        text = value.strip()
+        text = unquoted(value)
+        if url := _URL.fullmatch(text):
+            text = url[1]
         host, port = _split(text)
         if not text or (host and not _is_host(host)):
             self.fail(f"{value!r} is not like host, host:port or [::1]:port", param, ctx)
@@ -88,8 +94,9 @@ class SizeType(_ParamType):
         self.most = most
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = _SIZE.fullmatch(str(value).strip().lower())
-        if match is None:
+        match = _SIZE.fullmatch(unquoted(str(value)).lower())
+        # Without a unit, the point in 1.000 separates thousands.
+        if match is None or ("." in match[1] and not match[2]):
             self.fail(f"{value!r} is not a size like 4096, 64k or 1MiB", param, ctx)
         size = Fraction(match[1]) * _UNITS[match[2] or ""]
         if size.denominator != 1:
@@ -119,9 +126,8 @@ class SecondsType(_ParamType):
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        match = _TIME.fullmatch(str(value).strip().lower())
         try:
-            seconds = float(match[1]) / (1000 if match[2] == "ms" else 1) if match else math.nan
+            seconds = parse_seconds(str(value))
         except ValueError:
             seconds = math.nan
         if not 0 <= seconds < math.inf:
@@ -129,6 +135,11 @@ class SecondsType(_ParamType):
         if not seconds and not self.allow_zero:
             self.fail("it must be more than 0", param, ctx)
         return seconds
+
+
+class _ProviderType(_Choice):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return super().convert(unquoted(value) or "auto", param, ctx)
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -151,7 +162,7 @@ def _check_environment(ctx: click.Context, option: click.Parameter, provider: st
 
 provider_option = click.option(
     "--provider",
-    type=click.Choice(["auto", "verbs", "soft"], case_sensitive=False),
+    type=_ProviderType(["auto", "verbs", "soft"], case_sensitive=False),
     default="auto",
     envvar="ANYRDMA_PROVIDER",
     show_default=True,

@@ -205,7 +205,7 @@ async def _serve_client(run: _Run, incoming: anyrdma.IncomingConnection) -> bool
     peer, count = peer_of(incoming.connection), 0
     try:
         async with incoming:
-            connection = await incoming.accept()
+            connection = await incoming.accept(rping.limit_notice(run.size))
             _report_connected(run.reporter, connection)
             server = rping.Server(connection, run.size)
             while (source := await server.next_source()) is not None:

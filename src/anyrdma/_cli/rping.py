@@ -24,9 +24,16 @@ from anyrdma import (
     WriteWorkRequest,
 )
 
+from .parameters import format_size
+
 PORT = 7174
 
+#: What rping takes unless it is told otherwise.
+_RPING_SIZE = 64
 _ADVERT = Struct(">QII")  # address, key, length
+#: What our server says as it accepts, and rping ignores: a magic string, and its largest size.
+_LIMIT = Struct(">4sQ")
+_MAGIC = b"most"
 _GO_AHEAD = bytes(_ADVERT.size)
 _LETTERS = bytes(range(ord("A"), ord("z") + 1))
 
@@ -52,6 +59,10 @@ def options(timeout: float) -> Options:
         # Ctrl-C should not wait long for a dead peer.
         close_timeout=1,
     )
+
+
+def limit_notice(size: int) -> bytes:
+    return _LIMIT.pack(_MAGIC, size)
 
 
 def text_for(number: int, size: int) -> bytes:
@@ -89,12 +100,33 @@ class Client:
         self._sink.buffer[:] = b"\xff" * size
         started = time.perf_counter()
         for remote in (self._source.remote, self._sink.remote):
-            await self._connection.send(_ADVERT.pack(remote.address, remote.rkey, remote.length))
-            await _receive(self._connection)
+            advert = _ADVERT.pack(remote.address, remote.rkey, remote.length)
+            try:
+                await self._connection.send(advert)
+                await _receive(self._connection)
+            except (anyio.EndOfStream, anyio.BrokenResourceError):
+                if not number:
+                    self._blame_size(size)
+                raise
         elapsed = time.perf_counter() - started
         if self._sink.buffer.tobytes() != text:
             raise PingError(f"the data of ping {number} came back changed")
         return elapsed
+
+    def _blame_size(self, size: int) -> None:
+        """Raise if it is for the size that the server has hung up, which it cannot say itself."""
+        notice = self._connection.peer_private_data
+        if notice.startswith(_MAGIC) and len(notice) >= _LIMIT.size:
+            if size > (most := _LIMIT.unpack_from(notice)[1]):
+                raise PingError(
+                    f"the server takes at most {format_size(most)}; "
+                    f"send less, or start it with --size {size}"
+                )
+        elif size > _RPING_SIZE:
+            raise PingError(
+                "the peer disconnected; if it is rping, its -S must be at least the client's, "
+                "and under 64 KiB"
+            )
 
 
 class Server:

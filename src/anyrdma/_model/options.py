@@ -1,13 +1,12 @@
 """Settings for connections, streams and listeners."""
 
 import errno
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from .._util.fields import integer, seconds
+from .._util.typed import parse_seconds, variable
 from .errors import UnsupportedError
 
 KIB = 1024
@@ -177,10 +176,6 @@ def check_for_tcp(traffic: Traffic, device: str) -> None:
     )
 
 
-_TIME: Final = re.compile(r"(.*?)\s*(s|ms|us|µs|μs)?", re.DOTALL)
-_PER_SECOND: Final = {None: 1, "s": 1, "ms": 1e3, "us": 1e6, "µs": 1e6, "μs": 1e6}
-
-
 def _integer(text: str) -> int:
     try:
         # Base 0 would refuse a leading zero.
@@ -189,20 +184,11 @@ def _integer(text: str) -> int:
         raise ValueError("it must be a whole number, in decimal or after 0x") from None
 
 
-def _seconds(text: str) -> float:
-    match = _TIME.fullmatch(text)
-    assert match
-    try:
-        return float(match[1]) / _PER_SECOND[match[2]]
-    except ValueError:
-        raise ValueError("it must be a time, such as 0.5 (seconds) or 500ms") from None
-
-
 _PARSERS: Final[dict[str, Callable[[str], Any]]] = {
     "traffic_class": _integer,
     "service_level": _integer,
     "partition_key": _integer,
-    "ack_timeout": _seconds,
+    "ack_timeout": parse_seconds,
     "retries": _integer,
 }
 
@@ -213,12 +199,12 @@ def with_environment(options: Options) -> Options:
     This is done when options are used, since they may have been made in another process.
     """
     for name, parse in _PARSERS.items():
-        variable = f"ANYRDMA_{name.upper()}"
-        text = os.environ.get(variable, "").strip()
+        source = f"ANYRDMA_{name.upper()}"
+        text = variable(source)
         if text and getattr(options, name) is None:
             try:
                 options = replace(options, **{name: parse(text.lower())})
             except ValueError as error:
                 reason = str(error).replace(f"Options.{name}", "it")
-                raise ValueError(f"{variable} is {text!r}, but {reason}") from None
+                raise ValueError(f"{source} is {text!r}, but {reason}") from None
     return options

@@ -26,6 +26,8 @@ from ._tls import tls_settings
 
 #: In seconds. Nothing tells when a program closes a socket, so we look.
 _SWEEP_PAUSE = 0.1
+#: How often to draw a new port when the one that was drawn is taken for RDMA.
+_PORT_ATTEMPTS = 16
 _BOTH_GIVEN = "host/port and sock can not be specified at the same time"
 
 
@@ -160,7 +162,12 @@ class EventLoop(GuardedLoop):
         self, protocol_factory: Factory, host: Any = None, port: Any = None, **keywords: Any
     ) -> asyncio.AbstractServer:
         sock = keywords.get("sock")
+        if sock is not None and local_port(sock) == 0:
+            # Listening would draw a port, which may be a listed one.
+            sock.bind(("", 0))
         number = port_if_any(port) if sock is None else local_port(sock)
+        if sock is None and not number:
+            return await self._serve_on_any_port(protocol_factory, host, port, **keywords)
         if number not in self._rdma_ports:
             return await super().create_server(protocol_factory, host, port, **keywords)
         fabric = await self._get_fabric()
@@ -174,6 +181,30 @@ class EventLoop(GuardedLoop):
             partial(listen, sock=None, family=socket.AF_UNSPEC, start_serving=False),
             keywords.get("start_serving", True),
         )
+
+    async def _serve_on_any_port(
+        self, factory: Factory, host: Any, port: Any, *, start_serving: bool = True, **keywords: Any
+    ) -> asyncio.AbstractServer:
+        """Let the kernel draw a port, and serve it over RDMA if it is a listed one."""
+        attempts = 0
+        while True:
+            server = await super().create_server(
+                factory, host, port, start_serving=False, **keywords
+            )
+            listed = self._rdma_ports.intersection(each.getsockname()[1] for each in server.sockets)
+            if not listed:
+                if start_serving:
+                    await server.start_serving()
+                return server
+            server.close()
+            try:
+                return await self.create_server(
+                    factory, host, min(listed), start_serving=start_serving, **keywords
+                )
+            except OSError as error:
+                attempts += 1
+                if error.errno != errno.EADDRINUSE or attempts == _PORT_ATTEMPTS:
+                    raise
 
 
 def _text(host: Any) -> Any:

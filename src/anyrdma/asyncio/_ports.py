@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from operator import index
 from typing import Any, SupportsIndex
 
+from .._util.typed import check_unambiguous, unquoted
+
 _VARIABLE = "ANYRDMA_PORTS"
 _EXAMPLE = "8000,6379 or 8000-8009"
 _ITEM = re.compile(r"([0-9]{1,9})(?:-([0-9]{1,9}))?")
@@ -34,7 +36,8 @@ def listed_ports(ports: int | str | Iterable[int] | None) -> frozenset[int]:
 
 def _parse(text: str) -> Iterable[int]:
     # Quotes and brackets come along from YAML, and from files of variables that no shell reads.
-    text = re.sub(r"\s*-\s*", "-", text)
+    text = re.sub(r"\s*[-\u2013]\s*", "-", unquoted(text))
+    check_unambiguous(text, 65535)
     for item in re.findall(r"""[^\s,;'"()\[\]]+""", text):
         if not (match := _ITEM.fullmatch(item)):
             raise ValueError(f"{item!r} is no port number; list ports alone, such as {_EXAMPLE}")

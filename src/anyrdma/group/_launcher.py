@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ipaddress
-import os
 import socket
 from operator import index
 
 import anyio
+
+from .._util.typed import variable
 
 #: torchrun's, Open MPI's and Slurm's. The first two also run inside an allocation of Slurm's.
 _RANK_AND_SIZE = [
@@ -17,12 +18,8 @@ _RANK_AND_SIZE = [
 ]
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip()
-
-
 def _number(name: str) -> int | None:
-    text = _variable(name)
+    text = variable(name)
     if text and not text.isdecimal():
         raise ValueError(f"{name} must be a whole number, not {text!r}")
     return int(text) if text else None
@@ -30,7 +27,7 @@ def _number(name: str) -> int | None:
 
 def rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
     for rank_name, size_name in _RANK_AND_SIZE:
-        if _variable(rank_name) or _variable(size_name):
+        if variable(rank_name) or variable(size_name):
             rank = _number(rank_name) if rank is None else rank
             size = _number(size_name) if size is None else size
             break
@@ -47,9 +44,9 @@ def rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
 
 def first_host() -> str | None:
     """Return rank 0's host, if the launcher says."""
-    if host := _variable("MASTER_ADDR"):
+    if host := variable("MASTER_ADDR"):
         return host
-    return _first_node(_variable("SLURM_STEP_NODELIST") or _variable("SLURM_JOB_NODELIST")) or None
+    return _first_node(variable("SLURM_STEP_NODELIST") or variable("SLURM_JOB_NODELIST")) or None
 
 
 def _first_node(nodes: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 import anyio
 import click
 
+from ..._util.typed import check_unambiguous, unquoted
 from ..output import print_json
 from ..parameters import Address, AddressType, SecondsType, SizeType, json_option, provider_option
 from ..roles import (
@@ -27,9 +28,16 @@ _FOR_THE_CLIENT = {"local", "tests", "modes", "sizes", "depths", "tcp", "time", 
 _FOR_THE_SERVER = {"once", "max_bytes", "child"}
 
 
-def _list_option(*names: str, item: Any, default: str, help: str) -> Callable[[Any], Any]:
+def _list_option(
+    *names: str, item: Any, default: str, help: str, most: int = 0
+) -> Callable[[Any], Any]:
     def split(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> list[Any]:
-        parts = ",".join(values).split(",")
+        try:
+            for value in values:
+                check_unambiguous(value, most)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+        parts = ",".join(map(unquoted, values)).split(",")
         return list(dict.fromkeys(item.convert(part.strip(), param, ctx) for part in parts))
 
     return click.option(
@@ -63,12 +71,18 @@ def _list_option(*names: str, item: Any, default: str, help: str) -> Callable[[A
     help="Which figures to take.",
 )
 @_list_option(
-    "-S", "--sizes", item=SizeType(most=MAX_SIZE), default="64,4k,64k,1m", help="Message sizes."
+    "-S",
+    "--sizes",
+    item=SizeType(most=MAX_SIZE),
+    most=MAX_SIZE,
+    default="64,4k,64k,1m",
+    help="Message sizes.",
 )
 @_list_option(
     "-d",
     "--depths",
     item=click.IntRange(1, MAX_DEPTH),
+    most=MAX_DEPTH,
     default="2,16",
     help="SENDs, WRITEs or READs in flight, for throughput.",
 )
@@ -164,7 +178,7 @@ def _check_usage(ctx: click.Context, settings: Settings) -> None:
     if {"time", "count"} <= given_options(ctx):
         ctx.fail("Pass --time or --count, not both.")
     if importlib.util.find_spec(settings.backend) is None:
-        ctx.fail("trio is not installed. Run: pip install 'anyrdma[trio]'")
+        ctx.fail("trio is not installed. In anyrdma's clone, run: pip install '.[trio]'")
 
 
 def _plan(tests: list[str], modes: list[str], sizes: list[int], depths: list[int]) -> list[Trial]:
