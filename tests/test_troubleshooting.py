@@ -54,3 +54,9 @@ def test_every_quoted_message_is_in_the_source():
 def test_a_reworded_message_would_be_noticed():
     assert is_in_source("the peer at … has closed the stream")
     assert not is_in_source("the peer at … has shut the stream")
+
+
+def test_nothing_says_to_fetch_anyrdma_from_an_index():
+    pages = [page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
+    fetching = re.compile(r"pip install\W+anyrdma")
+    assert [text for text in messages() + pages if fetching.search(text)] == []

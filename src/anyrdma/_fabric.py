@@ -138,7 +138,7 @@ class Fabric:
         runtime.warn_of_leaks()
 
         async def prepare(way: Way) -> OutgoingConnection:
-            reactor = way.reactor(runtime, domain)
+            reactor = await way.reactor(runtime, domain)
             link = await find_route(runtime, reactor, way, settings, domain)
             qp = ManagedQueuePair(runtime, reactor, link, settings, domain)
             return OutgoingConnection(new_connection(qp))

@@ -32,6 +32,13 @@ async def test_the_environment_overrides_the_address(target, join, monkeypatch):
     assert await providers_used(join, target.host) == {"soft"}
 
 
+async def test_variables_may_be_quoted(target, join, monkeypatch):
+    monkeypatch.setenv("ANYRDMA_PROVIDER", '"Soft"\r')
+    monkeypatch.setenv("ANYRDMA_RETRIES", "'3'")
+    monkeypatch.setenv("ANYRDMA_ACK_TIMEOUT", '""')
+    assert await providers_used(join, target.host) == {"soft"}
+
+
 async def test_the_argument_overrides_the_environment(join, monkeypatch):
     monkeypatch.setenv("ANYRDMA_PROVIDER", "verbs")
     assert await providers_used(join, "127.0.0.1", "soft") == {"soft"}

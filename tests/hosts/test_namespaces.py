@@ -13,7 +13,8 @@ from anyio.abc import SocketAttribute
 from stream_helpers import assert_joined
 
 import anyrdma
-from anyrdma import RdmaAttribute
+from anyrdma import RdmaAttribute, transfer
+from anyrdma._core.setup import addressing
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lab]
 
@@ -94,6 +95,42 @@ async def test_a_link_local_peer_is_reached_by_the_device_of_its_scope():
     for interface in "rxe0-eth", "rxe1-eth", "siw1-eth":
         choice = await anyrdma.choose_provider(f"fe80::77%{interface}", "auto")
         assert choice.device == interface.removesuffix("-eth")
+
+
+async def test_the_far_end_of_a_cable_is_a_peer_although_its_link_local_address_is_ours():
+    addresses = "address %s fe80::a/64 dev rxe0-eth nodad\naddress %s fe80::b/64 dev rxe1-eth nodad"
+    ip(addresses % ("add", "add"))
+    try:
+        # The kernel adds the GIDs in the background.
+        with anyio.fail_after(30):
+            for host in "fe80::a%rxe0-eth", "fe80::b%rxe1-eth":
+                while (await anyrdma.choose_provider(host, "auto")).device is None:
+                    pass
+        async with anyrdma.open_fabric("auto") as fabric:
+            listener = await fabric.listen("fe80::b%rxe1-eth", 0)
+            assert await served_by(fabric, listener, "fe80::b%rxe0-eth") == "verbs"
+    finally:
+        ip(addresses % ("delete", "delete"))
+
+
+async def test_tcp_beside_an_active_device_is_warned_of_once(monkeypatch, caplog):
+    async def talk(provider, host):
+        async with anyrdma.open_fabric(provider) as fabric:
+            assert await served_by(fabric, await fabric.listen(None, 0), host) == "soft"
+
+    monkeypatch.setattr(addressing, "_warned", False)
+    with container():
+        await talk("auto", "127.0.0.1")
+        await talk("soft", MANAGEMENT)
+        # With rails, only headers take the management network.
+        async with transfer.open_agent(MANAGEMENT, rails="rxe0") as agent:
+            await agent.connect(MANAGEMENT, agent.port)
+        assert "over TCP" not in caplog.text
+        await talk("auto", MANAGEMENT)
+        await talk("auto", MANAGEMENT)
+    (warning,) = [message for message in caplog.messages if "over TCP" in message]
+    for part in "rxe0", MANAGEMENT, "ANYRDMA_PROVIDER=soft":
+        assert part in warning
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])

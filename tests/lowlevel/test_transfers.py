@@ -185,3 +185,15 @@ def test_what_rxe_lacks_is_refused(ends):
     with open("/dev/zero", "rb") as file, pytest.raises(UnsupportedError) as caught:
         a.domain.register_dmabuf(file.fileno(), 4096)
     assert caught.value.errno == errno.EOPNOTSUPP
+
+
+def test_a_long_read_completes_once_and_with_its_whole_length(either_api):
+    a, b = either_api
+    ours, _ = a.connect(b, send_depth=2)
+    b.memory[:] = bytes(range(256)) * 16
+    with ours.batch() as batch:
+        batch.post_read(a.region.span(0, 1000), b.region.remote, wr_id=1)
+        batch.post_read(a.region.span(1000), b.region.remote.sub_region(1000), wr_id=2)
+    completions = [a.next().check() for _ in range(2)]
+    assert [(each.wr_id, each.byte_length) for each in completions] == [(1, 1000), (2, 3096)]
+    assert (a.memory, a.cq.poll()) == (b.memory, [])

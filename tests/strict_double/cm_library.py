@@ -226,10 +226,6 @@ class CmLibrary:
         self.live[cm_id.qp].enter(QueuePairState.INIT, port_num=1)
         return 0
 
-    def rdma_destroy_qp(self, cm_id):
-        self.verbs.ibv_destroy_qp(cm_id.qp)
-        cm_id.qp = ffi.NULL
-
     def rdma_init_qp_attr(self, cm_id, out, mask):
         end = self.live[cm_id]
         if end.phase == "ended":

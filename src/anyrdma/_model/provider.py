@@ -339,6 +339,10 @@ class Listener(Protocol):
     @property
     def local_address(self) -> Address: ...
 
+    @property
+    def device(self) -> Device | None:
+        """The device that all its peers come through, if there is just one."""
+
     def admit(self, count: int) -> None:
         """Report at most ``count`` more peers as ARRIVED, and leave the rest with the kernel."""
 
@@ -361,13 +365,11 @@ class Provider(Protocol):
         self,
         address: Address,
         source: str | None = None,
-        device: Device | None = None,
         traffic: Traffic = DEFAULT_TRAFFIC,
     ) -> Link:
         """Start to find the route to a peer. RESOLVED or ENDED follows.
 
         :param source: the local address to leave from, of the peer's family
-        :param device: without ``source``, the device to leave by, if it has an address that can
         :param traffic: as the queue pair will have it, since the route depends on it
         """
 
@@ -402,10 +404,24 @@ class Coverage:
 
 
 class ProviderKind(Protocol):
-    """A provider that is yet to be opened."""
+    """A provider that is yet to be opened. Any thread may ask it about the host."""
 
     @property
     def name(self) -> str: ...
+
+    def may_block(self) -> bool:
+        """Say whether ``load``, and the questions about devices, **block** on this host."""
+
+    def is_loaded(self) -> bool: ...
+
+    def load(self) -> None:
+        """Do ahead what would make the process's first ``open`` slow."""
+
+    def active_device(self) -> str | None:
+        """Return a device that has an active port."""
+
+    def source_on(self, device: str, peer: Address) -> str | None:
+        """Return an address of ``device`` that leads to ``peer``, or None to let routing choose."""
 
     def device_names(self) -> Sequence[str]: ...
 

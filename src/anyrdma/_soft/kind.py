@@ -7,6 +7,21 @@ from .._model.provider import Coverage, Provider
 class SoftKind:
     name = "soft"
 
+    def may_block(self) -> bool:
+        return False
+
+    def active_device(self) -> str:
+        return "soft"
+
+    def source_on(self, device: str, peer: Address) -> None:
+        return None
+
+    def is_loaded(self) -> bool:
+        return True
+
+    def load(self) -> None:
+        pass
+
     def device_names(self) -> list[str]:
         return ["soft"]
 

@@ -34,7 +34,7 @@ _NOTICES_PER_TURN: Final = 64
 
 class SoftListener:
     def __init__(self, device: SoftDevice, address: Address, backlog: int) -> None:
-        self._device = device
+        self.device = device
         self._backlog = backlog
         self._room = 0
         #: By the index of the interface that each is bound to, or 0.
@@ -61,13 +61,13 @@ class SoftListener:
 
     def _watch(self, sock: socket.socket) -> None:
         mask = EPOLLIN if self._room else 0
-        self._device.channel.watch(sock, mask, partial(self._on_readable, sock))
+        self.device.channel.watch(sock, mask, partial(self._on_readable, sock))
 
     def _follow_interfaces(self) -> None:
         kind = socket.SOCK_RAW | socket.SOCK_NONBLOCK
         self._notices = notices = socket.socket(socket.AF_NETLINK, kind, socket.NETLINK_ROUTE)
         notices.bind((0, _RTMGRP_LINK))
-        self._device.channel.watch(notices, EPOLLIN, partial(self._on_notice, notices))
+        self.device.channel.watch(notices, EPOLLIN, partial(self._on_notice, notices))
         self._cover_interfaces()
 
     def _on_notice(self, notices: socket.socket, mask: int) -> None:
@@ -83,7 +83,7 @@ class SoftListener:
     def _cover_interfaces(self) -> None:
         interfaces = dict(socket.if_nameindex())
         for index in self._sockets.keys() - interfaces.keys():
-            self._device.channel.close_socket(self._sockets.pop(index))
+            self.device.channel.close_socket(self._sockets.pop(index))
         for index in interfaces.keys() - self._sockets.keys():
             try:
                 sock = _open(self.local_address, self._backlog, os.fsencode(interfaces[index]))
@@ -96,7 +96,7 @@ class SoftListener:
                 self._watch(sock)
 
     def _on_readable(self, listening: socket.socket, mask: int) -> None:
-        channel = self._device.channel
+        channel = self.device.channel
         for attempt in range(min(self._room, _ACCEPTS_PER_TURN)):
             try:
                 sock, peer = listening.accept()
@@ -114,7 +114,7 @@ class SoftListener:
                 return
             try:
                 waited = _age(sock)
-                link = SoftLink.adopt(self._device, sock, peer, self)
+                link = SoftLink.adopt(self.device, sock, peer, self)
             except OSError:
                 sock.close()
                 continue
@@ -123,7 +123,7 @@ class SoftListener:
 
     def close(self) -> None:
         for sock in filter(None, [*self._sockets.values(), self._notices]):
-            self._device.channel.close_socket(sock)
+            self.device.channel.close_socket(sock)
 
 
 def _age(sock: socket.socket) -> float:

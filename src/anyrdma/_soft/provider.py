@@ -37,7 +37,6 @@ class SoftProvider:
         self,
         address: Address,
         source: str | None = None,
-        device: Device | None = None,
         traffic: Traffic = DEFAULT_TRAFFIC,
     ) -> SoftLink:
         link = SoftLink(self._device, address, source)

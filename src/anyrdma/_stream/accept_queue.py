@@ -13,7 +13,6 @@ from .._core.connections.settings import queue_shape
 from .._core.memory.domain import Domain, is_closed
 from .._core.running.reactor import Reactor
 from .._core.running.runtime import Runtime
-from .._core.setup.addressing import sole_device
 from .._core.setup.listening import ListeningPort, Request, descriptor_share
 from .._model.addresses import Address
 from .._model.errors import RdmaError
@@ -58,7 +57,7 @@ class AcceptQueue:
         try:
             # Options beyond the device would turn every peer away. This comes second, since
             # listening is better at explaining a device that cannot be used at all.
-            if (device := sole_device(places, domain)) is not None:
+            if (device := self.listening.sole_device) is not None:
                 queue_shape(options, device, queue_depths(options))
         except BaseException:
             self.listening.abort()

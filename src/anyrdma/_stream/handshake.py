@@ -51,7 +51,7 @@ def _start(
 async def connect_stream(
     runtime: Runtime, way: Way, options: Options, domain: Domain | None
 ) -> StreamDriver:
-    reactor = way.reactor(runtime, domain)
+    reactor = await way.reactor(runtime, domain)
     clock = runtime.loop.time
     restarts, spent = 0, 0.0
     while True:

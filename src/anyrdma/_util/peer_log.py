@@ -1,6 +1,9 @@
-"""The logger, and a rate limit for the lines that peers can cause, so that they cannot flood it."""
+"""The logger, and what keeps peers from flooding it and us from warning without cause."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 
@@ -8,6 +11,18 @@ logger = logging.getLogger("anyrdma")
 
 _LINES = 60
 _PERIOD = 60.0
+
+tcp_is_intended = ContextVar("tcp_is_intended", default=False)
+
+
+@contextmanager
+def intending_tcp(intended: bool) -> Iterator[None]:
+    """Keep ``auto`` from warning that it takes TCP, for a stream whose bulk data goes elsewhere."""
+    token = tcp_is_intended.set(intended)
+    try:
+        yield
+    finally:
+        tcp_is_intended.reset(token)
 
 
 @dataclass(slots=True)

@@ -6,7 +6,6 @@ import errno
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 
 from .._model import provider as model
 from .._model.devices import PortState
@@ -82,12 +81,11 @@ class VerbsDevice:
         self.context = context
         self.name = context.name
         self.reads_need_remote_write = iwarp
-        #: How many of a send queue's slots one request may take. See ``_follow_read``.
-        self._slots = 2 if vendor.completes_broken_reads else 1
-        self._most_completions: int = device.max_cqe
+        slots = vendor.slots_per_request
+        self._most_completions = device.max_cqe // slots
         self.limits = Limits(
             # One completion queue may take both the sends and the receives.
-            queue_depth=min(device.max_qp_wr // self._slots, device.max_cqe // 2),
+            queue_depth=min(device.max_qp_wr // slots, device.max_cqe // 2),
             elements=device.max_sge,
             read_elements=1 if iwarp else max(1, min(device.max_sge_rd, device.max_sge)),
             # The connection manager has one byte for this, in which 255 means "the most".
@@ -149,7 +147,6 @@ class VerbsDevice:
         if not isinstance(domain, ProtectionDomain):
             raise ValueError(f"the domain was not made on {self.name}; open one there")
         self.check_usable()
-        shape = replace(shape, send_depth=shape.send_depth * self._slots)
         with ExitStack() as undo:
             depth = shape.send_depth + shape.receive_depth
             if shape.quiet_sends or depth > self._most_completions:
@@ -279,8 +276,7 @@ class VerbsQueuePair:
 
     def halt(self) -> None:
         """Stop the device from using any posted buffer."""
-        with suppress(RdmaError):
-            self.queues.to_error()
+        self.queues._halt()
 
     def detach(self) -> None:
         """Stop reporting on the device's channel."""

@@ -25,15 +25,42 @@ _ARPHRD_INFINIBAND = "32"
 _LONGEST_ATTRIBUTE = 4096
 
 
+def exists(path: Path | str) -> bool:
+    """Look a name up in a file system that is held in memory, which an event loop may do.
+
+    Tools that watch loops for blocking calls would take ``os.stat`` for a visit to the disk.
+    """
+    try:
+        os.close(os.open(path, os.O_PATH))
+    except OSError as error:
+        _raise_if_shortage(f"cannot open {path}", error)
+        return False
+    return True
+
+
+def has_subsystem() -> bool:
+    """Say whether the kernel has RDMA at all. Unlike the rest, this never waits for a driver."""
+    return exists(SYSFS / "infiniband")
+
+
 def has_devices() -> bool:
     """Say whether the kernel has any RDMA device, of whatever kind."""
-    return bool(_list(SYSFS / "infiniband"))
+    return has_subsystem() and bool(_list(SYSFS / "infiniband"))
 
 
 def device_names() -> list[str]:
     """Return the names of the devices that have reliable connections, sorted."""
     root = SYSFS / "infiniband"
-    return [name for name in _list(root) if _node_type(root / name) in (_CHANNEL_ADAPTER, _RNIC)]
+    names = _list(root) if has_subsystem() else []
+    return [name for name in names if _node_type(root / name) in (_CHANNEL_ADAPTER, _RNIC)]
+
+
+def active_device() -> str | None:
+    """Return a device that has an active port."""
+    for device in _devices():
+        if any(_read(port / "state").endswith("ACTIVE") for port in _ports(device)):
+            return device.name
+    return None
 
 
 def device_for(host: str) -> str | None:
@@ -156,7 +183,7 @@ def _list(folder: Path) -> list[str]:
 
 
 def _read(file: Path | str) -> str:
-    # This reads whole GID tables on the event loop, where a file object would cost the most.
+    # This reads whole GID tables, for which a file object would cost the most.
     try:
         descriptor = os.open(file, os.O_RDONLY)
         try:
@@ -181,7 +208,7 @@ def source_on(device: str, peer: Address) -> str | None:
     Routing is left to choose if it would take this device anyway, or if the device cannot serve.
     """
     # A link-local peer's scope has chosen the interface already.
-    if "%" in peer.host:
+    if "%" in peer.host or len(device_names()) < 2:
         return None
     wanted, *usual = sources_for(peer.host)
     if usual and device_for(str(usual[0])) == device:

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 
 from .._model.errors import RdmaError
+from .discovery import exists
 from .objects.connection_manager import CmId
 from .objects.failures import failed
 from .objects.resource import hold, release
@@ -18,7 +19,7 @@ FILES = ("/run/ibacm.sock", "/run/ibacm.port")
 
 
 def is_present() -> bool:
-    return any(map(os.path.exists, FILES))
+    return any(map(exists, FILES))
 
 
 class RouteResolver:

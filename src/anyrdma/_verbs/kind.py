@@ -1,15 +1,36 @@
 """What can be asked of the ``verbs`` provider without opening it, such as its devices."""
 
 import errno
+from contextlib import suppress
 
 from .._model.addresses import Address
 from .._model.devices import DeviceInfo
 from .._model.provider import Coverage, Provider
 from . import discovery
+from .objects import library
 
 
 class VerbsKind:
     name = "verbs"
+
+    def may_block(self) -> bool:
+        return discovery.has_subsystem()
+
+    def active_device(self) -> str | None:
+        return discovery.active_device()
+
+    def source_on(self, device: str, peer: Address) -> str | None:
+        return discovery.source_on(device, peer)
+
+    def is_loaded(self) -> bool:
+        return library.is_declared()
+
+    def load(self) -> None:
+        from .objects.context import Context
+
+        # Opening the provider meets the same errors, and explains them.
+        with suppress(OSError):
+            Context.all()
 
     def device_names(self) -> list[str]:
         return discovery.device_names()

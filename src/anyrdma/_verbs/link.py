@@ -357,10 +357,10 @@ class VerbsLink:
             # iWARP holds the queue pair and the id until the reply comes or times out. As their
             # parents, the domain and the channels outlive the thread even if they are closed.
             assert self._queue_pair is not None
-            self._queue_pair.halt()
             thread = threading.Thread(target=self._destroy, name="anyrdma-close", daemon=True)
-            # If no thread can be started, blocking is better than leaking.
-            with suppress(RuntimeError):
+            # If the queue pair will not stop, or no thread can be started, only blocking is left.
+            with suppress(RdmaError, RuntimeError):
+                self._queue_pair.queues.to_error()
                 thread.start()
                 return
         if self._must_accept_or_reject:
@@ -396,6 +396,13 @@ class VerbsListener:
         # A listener on a wildcard address belongs to no device.
         context = cm_id.context
         self._device = None if context is None else provider.device_of(context)
+
+    @property
+    def device(self) -> VerbsDevice | None:
+        if self.local_address.is_wildcard:
+            contexts = [each for each in Context.all() if each.is_reliable]
+            return self._provider.device_of(contexts[0]) if len(contexts) == 1 else None
+        return self._device
 
     def admit(self, count: int) -> None:
         """Do nothing: the kernel would hold only 1,024 requests, and on iWARP refuse the rest."""

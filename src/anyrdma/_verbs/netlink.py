@@ -58,7 +58,9 @@ def route(family: int, destination: bytes, interface: int = 0, source: bytes = b
 
 def _ask(kind: int, flags: int, body: bytes) -> Iterator[bytes]:
     """Yield the kernel's replies. An error, such as that there is no route, yields none."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+    # The kernel answers within the calls themselves, so there is never a reply to wait for.
+    raw = socket.SOCK_RAW | socket.SOCK_NONBLOCK
+    with socket.socket(socket.AF_NETLINK, raw, socket.NETLINK_ROUTE) as kernel:
         header = _HEADER.pack(_HEADER.size + len(body), kind, flags | _NLM_F_REQUEST, 1, 0)
         kernel.send(header + body)
         while True:

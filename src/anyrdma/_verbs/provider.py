@@ -17,7 +17,6 @@ from .._util.peer_log import PeerLog
 from . import endings, faults, ibacm
 from .device import VerbsDevice
 from .direct_link import VerbsDirectLink
-from .discovery import source_on
 from .faults import Fault
 from .link import RESOLVE_TIMEOUT, PeerMtus, VerbsLink, VerbsListener
 from .objects.async_events import AsyncEventType
@@ -96,11 +95,8 @@ class VerbsProvider:
         self,
         address: Address,
         source: str | None = None,
-        device: Device | None = None,
         traffic: Traffic = DEFAULT_TRAFFIC,
     ) -> VerbsLink:
-        if source is None and device is not None and len(Context.all()) > 1:
-            source = source_on(device.name, address)
         link = VerbsLink(self, address)
         link.resolve(source, traffic)
         return link

@@ -29,9 +29,10 @@ def source_for(host: str) -> IPAddress | None:
     """Return this numeric address if it is local, or else the source address towards it."""
     address, family, scope = _parse(host)
     try:
-        if _owner(family, address.packed):
-            return address
         index = int(scope or 0) if not scope or scope.isdigit() else socket.if_nametoindex(scope)
+        # An address with a scope is ours only on that link. On any other it is a peer's.
+        if _owner(family, address.packed, index):
+            return address
         source = netlink.route(family, address.packed, index).source
     except OSError:
         return None
@@ -69,6 +70,6 @@ def _parse(host: str) -> tuple[IPAddress, int, str]:
     return address, socket.AF_INET if address.version == 4 else socket.AF_INET6, scope
 
 
-def _owner(family: int, packed: bytes) -> int | None:
+def _owner(family: int, packed: bytes, scope: int = 0) -> int | None:
     owners = (each.interface for each in netlink.addresses(family) if each.packed == packed)
-    return next(owners, None)
+    return next((owner for owner in owners if scope in (0, owner)), None)

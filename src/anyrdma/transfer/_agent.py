@@ -25,6 +25,7 @@ from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.loop_thread import Owner
 from .._util.patience import wait_for_peer
+from .._util.peer_log import intending_tcp
 from .._util.scopes import background_tasks, close_all, open_task_group, scope
 from .._util.signals import Signal
 from ._loans.pins import Pinned, Pins
@@ -85,7 +86,8 @@ class Agent:
         :raises UnsupportedError: if the two have no rails on the same kind of network
         """
         self._check_open()
-        stream = await self._fabric.connect(host, port, self._options)
+        with intending_tcp(bool(self._nics)):
+            stream = await self._fabric.connect(host, port, self._options)
         try:
             peer = await self._greet(stream, self._options.connect_timeout, dials=True)
         except (ProtocolError, anyio.BrokenResourceError) as error:
@@ -160,7 +162,7 @@ class Agent:
         async def exchange_greetings() -> None:
             nonlocal routes, failure
             try:
-                nics = self._nics or [nic_of(stream)]
+                nics = self._nics or [await nic_of(stream)]
                 routes = await greet(stream, nics, self._options, dials=dials)
             except Exception as error:
                 failure = error
@@ -253,7 +255,8 @@ async def open_agent(
         # The rails have been checked, and headers may go over a network that has no device.
         provider = "auto"
     async with open_fabric(provider, spin) as fabric:
-        listener = await fabric.listen(host, port, options)
+        with intending_tcp(bool(nics)):
+            listener = await fabric.listen(host, port, options)
         own_nic = None if nics else await nic_at(host or None, provider)
         async with background_tasks() as tasks:
             agent = Agent(fabric, listener, nics, own_nic, options, tasks)

@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import ipaddress
-import os
 import socket
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from typing import TypeVar
 
 import anyio
-from anyio.lowlevel import checkpoint
+from anyio.lowlevel import RunVar, checkpoint
 
 from ..._model.addresses import Address
 from ..._model.errors import UnsupportedError
 from ..._model.provider import Device, ProviderKind
 from ..._util.fields import unsigned
 from ..._util.interfaces import Host
-from ..._util.peer_log import logger
+from ..._util.peer_log import logger, tcp_is_intended
+from ..._util.typed import variable
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime
+
+_T = TypeVar("_T")
+
+#: One thread is enough, and the default limiter's may all be waiting for the very task that asks.
+_asking = RunVar[anyio.CapacityLimiter]("anyrdma asking")
+#: Whether the process has been warned that it takes TCP beside an idle device.
+_warned = False
 
 
 # The core names the providers only here. Each is imported on first use.
@@ -43,12 +53,23 @@ def by_name() -> dict[str, ProviderKind]:
     return {kind.name: kind for kind in (preferred(), fallback())}
 
 
+async def ask(kind: ProviderKind, question: Callable[[], _T]) -> _T:
+    """Ask about the host's devices, in a thread if drivers and the kernel's locks can delay it."""
+    if kind.may_block():
+        if (limiter := _asking.get(None)) is None:
+            _asking.set(limiter := anyio.CapacityLimiter(1))
+        # RuntimeError means that no thread could be started.
+        with suppress(RuntimeError):
+            return await anyio.to_thread.run_sync(question, limiter=limiter)
+    return question()
+
+
 def provider_setting(provider: str | None) -> str:
     """Return the provider that the argument, or else the environment, asks for."""
     source = "provider"
     if provider is None:
         source = "ANYRDMA_PROVIDER"
-        provider = os.environ.get(source, "").strip().lower() or "auto"
+        provider = variable(source).lower() or "auto"
     if provider not in ("auto", *by_name()):
         raise ValueError(f"{source} must be 'auto', 'verbs' or 'soft', not {provider!r}")
     return provider
@@ -102,9 +123,9 @@ class ProviderChoice:
     reason: str
 
 
-def _choose(setting: str, address: Address | None) -> ProviderChoice:
+async def _choose(setting: str, address: Address | None) -> ProviderChoice:
     """Apply the ``auto`` rule. No address stands for the whole host."""
-    coverage = preferred().coverage(address)
+    coverage = await ask(preferred(), partial(preferred().coverage, address))
     if setting != "auto":
         return ProviderChoice(setting, coverage.device, f"the provider is set to {setting}")
     kind = fallback() if coverage.device is None else preferred()
@@ -118,22 +139,49 @@ async def choose_provider(host: Host | None = None, provider: str | None = None)
     """
     setting = provider_setting(provider)
     await checkpoint()
-    return _choose(setting, None if host is None else (await resolve(host, 0))[0])
+    return await _choose(setting, None if host is None else (await resolve(host, 0))[0])
 
 
-def _provider_for(runtime: Runtime, address: Address | None) -> ProviderKind:
+async def _provider_for(runtime: Runtime, address: Address | None) -> ProviderKind:
     if runtime.provider != "auto":
         return by_name()[runtime.provider]
-    choice = _choose("auto", address)
+    choice = await _choose("auto", address)
     kind = by_name()[choice.provider]
-    if kind is fallback() and not runtime.explained_fallback:
-        runtime.explained_fallback = True
-        logger.info("using the soft provider (iWARP over TCP), because %s", choice.reason)
+    if kind is fallback():
+        if not runtime.explained_fallback:
+            runtime.explained_fallback = True
+            logger.info("using the soft provider (iWARP over TCP), because %s", choice.reason)
+        if address is not None and not (address.is_loopback or address.is_wildcard):
+            await _warn_of_idle_device(choice.reason)
     return kind
 
 
-def reactor_for(runtime: Runtime, address: Address, domain: Domain | None) -> Reactor:
-    return runtime.reactor(_provider_for(runtime, address)) if domain is None else domain._reactor
+async def _warn_of_idle_device(reason: str) -> None:
+    global _warned
+    if _warned or tcp_is_intended.get():
+        return
+    device = await ask(preferred(), preferred().active_device)
+    if device is not None and not _warned:
+        _warned = True
+        logger.warning(
+            "data will go over TCP although the RDMA device %s is active, because %s; use "
+            "addresses on the device's network, which `anyrdma doctor` shows, or set "
+            "ANYRDMA_PROVIDER=soft if TCP is what you want",
+            device,
+            reason,
+        )
+
+
+async def _open(runtime: Runtime, kind: ProviderKind) -> Reactor:
+    if not kind.is_loaded():
+        await ask(kind, kind.load)
+    return runtime.reactor(kind)
+
+
+async def reactor_for(runtime: Runtime, address: Address, domain: Domain | None) -> Reactor:
+    if domain is not None:
+        return domain._reactor
+    return await _open(runtime, await _provider_for(runtime, address))
 
 
 async def places_to_listen(
@@ -144,26 +192,26 @@ async def places_to_listen(
         addresses = await resolve("0.0.0.0", port) + await resolve("::", port)
     else:
         addresses = await resolve(host, port)
-    places = [(reactor_for(runtime, address, domain), address) for address in addresses]
+    places = [(await reactor_for(runtime, address, domain), address) for address in addresses]
     if runtime.provider == "auto" and domain is None:
         places += [
             (other, address)
             for reactor, address in places
-            if address.is_wildcard and (other := _other_reactor(runtime, reactor)) is not None
+            if address.is_wildcard and (other := await _other_reactor(runtime, reactor))
         ]
     await checkpoint()
     runtime.check_open()
     return places
 
 
-def _other_reactor(runtime: Runtime, chosen: Reactor) -> Reactor | None:
+async def _other_reactor(runtime: Runtime, chosen: Reactor) -> Reactor | None:
     """Return who else listens on a wildcard, so that a peer is served whichever way it comes."""
     if chosen.kind is not fallback():
         return runtime.reactor(fallback())
     # No device has an address yet, but one may get one. Until then nothing depends on them.
-    if preferred().device_names():
+    if await ask(preferred(), preferred().device_names):
         try:
-            return runtime.reactor(preferred())
+            return await _open(runtime, preferred())
         except OSError as error:
             logger.debug("a wildcard listener goes without the devices: %s", error)
     return None
@@ -181,25 +229,11 @@ async def find_device(
     if name is not None and runtime.provider == "auto":
         kind = fallback() if name in fallback().device_names() else preferred()
     else:
-        kind = _provider_for(runtime, address)
-    reactor = runtime.reactor(kind)
+        kind = await _provider_for(runtime, address)
+    reactor = await _open(runtime, kind)
     if address is not None:
-        coverage = kind.coverage(address)
+        coverage = await ask(kind, partial(kind.coverage, address))
+        runtime.check_open()
         if (name := coverage.device) is None:
             raise UnsupportedError(coverage.reason)
     return reactor, reactor.provider.open_device(name)
-
-
-def sole_device(places: list[tuple[Reactor, Address]], domain: Domain | None) -> Device | None:
-    """Return the device that all who connect to ``places`` must use, if that is known already."""
-    if domain is not None:
-        return domain._device
-    devices = {_device_at(reactor, address) for reactor, address in places}
-    return devices.pop() if len(devices) == 1 else None
-
-
-def _device_at(reactor: Reactor, address: Address) -> Device | None:
-    if address.is_wildcard and len(reactor.kind.device_names()) > 1:
-        return None
-    name = reactor.kind.coverage(address).device
-    return None if name is None else reactor.provider.open_device(name)

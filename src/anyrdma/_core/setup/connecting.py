@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, final
 
 import anyio
@@ -27,7 +28,7 @@ from ..connections.states import State
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage
-from .addressing import check_address, reactor_for, resolve
+from .addressing import ask, check_address, reactor_for, resolve
 
 if TYPE_CHECKING:
     from ..._util.buffers import Buffer
@@ -96,9 +97,9 @@ class Way(NamedTuple):
     address: Address
     source: str | None
 
-    def reactor(self, runtime: Runtime, domain: Domain | None) -> Reactor:
+    async def reactor(self, runtime: Runtime, domain: Domain | None) -> Reactor:
         deciding = self.address if self.source is None else Address(self.source, 0)
-        return reactor_for(runtime, deciding, domain)
+        return await reactor_for(runtime, deciding, domain)
 
 
 def check_local_host(local_host: Host | None) -> str | None:
@@ -138,11 +139,13 @@ async def find_route(
     address, source = way
     if not address.port:
         raise ValueError("cannot connect to port 0; ask the listener for its local_port")
+    if source is None and domain is not None:
+        kind = reactor.kind
+        source = await ask(kind, partial(kind.source_on, domain._device.name, address))
     resolution = _Resolution()
     with reactor.naming_errors(f"connect to {address}"):
         runtime.check_open()
-        device = None if domain is None else domain._device
-        link = reactor.provider.resolve(address, source, device, traffic_of(options))
+        link = reactor.provider.resolve(address, source, traffic_of(options))
         reactor.routes[link] = resolution.on_event
         runtime.own(resolution, Stage.LISTENERS, resolution.signal.notify)
         countdown = Countdown(

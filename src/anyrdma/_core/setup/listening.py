@@ -16,7 +16,7 @@ from anyio.lowlevel import checkpoint
 
 from ..._model.addresses import Address
 from ..._model.options import Options
-from ..._model.provider import Link, LinkChange, LinkEvent, Listener
+from ..._model.provider import Device, Link, LinkChange, LinkEvent, Listener
 from ..._util.patience import Countdown
 from ..._util.peer_log import logger
 from ..connections.connection import Attributes, local_attributes
@@ -24,6 +24,7 @@ from ..connections.settings import traffic_of
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage
+from .addressing import fallback
 
 #: The most peers that may wait, silent or with a request. They have no queue pair yet.
 _CAPACITY = 16384
@@ -155,7 +156,7 @@ class ListeningPort:
                     continue
                 # A wildcard also listens with a provider that serves no address yet, if it can.
                 spare = self._listeners and reactor is not places[0][0] and address.is_wildcard
-                if spare and reactor.kind.coverage(address).device is None:
+                if spare and reactor.kind is not fallback():
                     logger.debug("a wildcard listener goes without the devices: %s", error)
                     continue
                 raise
@@ -166,6 +167,14 @@ class ListeningPort:
     @property
     def attributes(self) -> Attributes:
         return local_attributes(self.provider, self.address)
+
+    @property
+    def sole_device(self) -> Device | None:
+        """The device that all who connect must use, if that is known already."""
+        if self._domain is not None:
+            return self._domain._device
+        devices = {listener.device for listener in self._listeners}
+        return devices.pop() if len(devices) == 1 else None
 
     @property
     def has_requests(self) -> bool:

@@ -9,7 +9,7 @@ from . import address_vector
 from .failures import failed
 from .library import load
 from .protection_domain import ProtectionDomain
-from .resource import Resource
+from .resource import Resource, check_destroyed
 
 
 class AddressHandle(Resource):
@@ -55,7 +55,7 @@ class AddressHandle(Resource):
                 raise failed(f"ibv_create_ah on {domain.context.name}", code, remedy)
 
     def _destroy(self) -> None:
-        load().verbs.ibv_destroy_ah(self._pointer)
+        check_destroyed("ibv_destroy_ah", load().verbs.ibv_destroy_ah(self._pointer))
 
 
 @dataclass(frozen=True, slots=True)

@@ -215,7 +215,10 @@ class _Reader:
 
     def join(self) -> None:
         os.eventfd_write(self._stop, 1)
-        self._thread.join()
+        # The thread ends as soon as it wakes. Tools that watch event loops would refuse
+        # Thread.join, since they cannot know that.
+        while self._thread.is_alive():
+            select.select((), (), (), 50e-6)
         self._release()
 
     def _release(self) -> None:

@@ -21,7 +21,7 @@ from .context import Context
 from .data_path import Entries, Events
 from .failures import failed, pinning_failed
 from .library import load
-from .resource import Resource
+from .resource import Resource, check_destroyed
 
 Clock: TypeAlias = Literal["device", "wallclock"]
 
@@ -67,7 +67,9 @@ class CompletionChannel(Resource):
         return self._events.get()
 
     def _destroy(self) -> None:
-        load().verbs.ibv_destroy_comp_channel(self._pointer)
+        check_destroyed(
+            "ibv_destroy_comp_channel", load().verbs.ibv_destroy_comp_channel(self._pointer)
+        )
 
 
 class CompletionQueue(Resource):
@@ -107,10 +109,14 @@ class CompletionQueue(Resource):
         # Each vector is an interrupt, served by one core. Chance spreads queues over them, even
         # those of processes that know nothing of each other.
         vector = SystemRandom().randrange(max(context._pointer.num_comp_vectors, 1))
+        size = depth
+        if (slots := context._vendor.slots_per_request) > 1:
+            # When they are flushed, a READ and the one that follows it have an entry each.
+            size = max(depth, min(depth * slots, context._attributes().max_cqe))
         with self._creating(*([channel] if channel else [])):
             if extended or timestamps:
                 members = {
-                    "cqe": depth,
+                    "cqe": size,
                     "channel": events,
                     "comp_vector": vector,
                     "wc_flags": _MEMBERS | _CLOCKS[timestamps],
@@ -121,7 +127,7 @@ class CompletionQueue(Resource):
                 self._pointer = ffi.cast("struct ibv_cq *", self._extended)
             else:
                 self._pointer = verbs.ibv_create_cq(
-                    context._pointer, depth, ffi.NULL, events, vector
+                    context._pointer, size, ffi.NULL, events, vector
                 )
             if not self._pointer:
                 code = ffi.errno
@@ -218,7 +224,7 @@ class CompletionQueue(Resource):
             status=WorkStatus.SUCCESS,
             opcode=Opcode.RECV_RDMA_WITH_IMM if is_write else entry.opcode,
             qp_number=raw.qp_num,
-            byte_length=length,
+            byte_length=entry.length or length,
             flags=flags,
             immediate=immediate,
             invalidated_rkey=raw.imm_data if CompletionFlags.WITH_INV in flags else None,
@@ -252,7 +258,7 @@ class CompletionQueue(Resource):
         return 1, stamp
 
     def _destroy(self) -> None:
-        load().verbs.ibv_destroy_cq(self._pointer)
+        check_destroyed("ibv_destroy_cq", load().verbs.ibv_destroy_cq(self._pointer))
 
 
 def _flags(context: Context, raw: int) -> CompletionFlags:

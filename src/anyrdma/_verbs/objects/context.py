@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import functools
+import os
+import re
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -22,6 +24,7 @@ from ..._model.devices import (
     Transport,
 )
 from ..._model.provider import Capability
+from ..._util.peer_log import logger
 from . import abi
 from .failures import failed, no_device
 from .library import check_not_forked, load, note_use
@@ -252,7 +255,14 @@ def _prepare_for_fork() -> None:
     """Before Linux 5.12, a fork can move registered pages from under the device."""
     verbs = load().verbs
     # ibv_fork_init hides whole pages from children, so it is called only if the kernel needs it.
-    ask = getattr(verbs, "ibv_is_fork_initialized", None)
-    if ask is not None and ask() == abi.IBV_FORK_DISABLED:
-        # This fails only if another library has registered memory, and then nothing can be done.
-        verbs.ibv_fork_init()
+    if hasattr(verbs, "ibv_is_fork_initialized"):
+        needed = verbs.ibv_is_fork_initialized() == abi.IBV_FORK_DISABLED
+    else:
+        # Before rdma-core 35 only the kernel's version tells.
+        needed = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]] < [5, 12]
+    if needed and (code := verbs.ibv_fork_init()):
+        logger.warning(
+            "ibv_fork_init: %s, as when another library has registered memory already. On this "
+            "kernel a fork can then corrupt transfers; start the program with RDMAV_FORK_SAFE=1",
+            os.strerror(code),
+        )

@@ -92,6 +92,16 @@ def _ramp(start: int, step: int, count: int) -> memoryview:
     return memoryview((start * ones + steps).to_bytes(8 * count, sys.byteorder)).cast("Q")
 
 
+def guard_length(length: int, remote_end: int, last_element: int) -> int:
+    """Return how many of a READ's last bytes a second READ must fetch again, which may be none.
+
+    A device that ``completes_broken_reads`` flushes the second, which shows the fault. An empty
+    READ will not do, because after one rxe cannot repeat the responses to earlier READs. Starting
+    at a cache line keeps it from fetching part of a word that the peer is changing.
+    """
+    return 0 if length <= _ONE_PACKET else min(last_element, (remote_end - 1) % _CACHE_LINE + 1)
+
+
 class Poster:
     """Posts to one queue pair, whose C object is at ``address``."""
 
@@ -239,17 +249,14 @@ class Poster:
             block.halves[2 * at + _FLAGS] |= IBV_SEND_SIGNALED
 
     def _follow_read(self, block: Block, at: int, read: Operation) -> None:
-        """Have a second READ fetch the last cache line of a READ again, and complete in its place.
-
-        A device that ``completes_broken_reads`` then flushes the second, which shows the fault. An
-        empty READ will not do, because after one rxe cannot repeat the responses to earlier READs.
-        Starting at a cache line keeps it from fetching part of a word that the peer is changing.
-        """
-        if not self._follows_reads or read.opcode != READ or read.length <= _ONE_PACKET:
+        """Have a second READ complete in the place of a READ that needs a guard."""
+        if not self._follows_reads or read.opcode != READ or not read.length:
             return
         last = read.segments[-1]
         end = read.remote_address + read.length
-        size = min(last.length, (end - 1) % _CACHE_LINE + 1)
+        size = guard_length(read.length, end, last.length)
+        if not size:
+            return
         tail = new_segment(last.address + last.length - size, size, last.lkey)
         follower = new_operation(READ, (tail,), end - size, read.rkey)
         self._pack(self._scratch, self._follower_at, block.words[at + _WR_ID], follower)

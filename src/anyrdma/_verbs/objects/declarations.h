@@ -188,7 +188,6 @@ int rdma_listen(struct rdma_cm_id *, int);
 int rdma_resolve_addr(struct rdma_cm_id *, void *, void *, int);
 int rdma_resolve_route(struct rdma_cm_id *, int);
 int rdma_create_qp(struct rdma_cm_id *, struct ibv_pd *, struct ibv_qp_init_attr *);
-void rdma_destroy_qp(struct rdma_cm_id *);
 int rdma_init_qp_attr(struct rdma_cm_id *, struct ibv_qp_attr *, int *);
 int rdma_connect(struct rdma_cm_id *, struct rdma_conn_param *);
 int rdma_accept(struct rdma_cm_id *, struct rdma_conn_param *);

@@ -22,6 +22,8 @@ class Entry(NamedTuple):
     opcode: Opcode
     uses: tuple[Resource, ...]
     on_success: Callable[[], None] | None = None
+    #: The length to report, if another request completes in this one's place.
+    length: int = 0
 
 
 # One thread may post while another polls.

@@ -17,6 +17,8 @@ _HEADERS = ("declarations.h", "lowlevel_declarations.h")
 
 #: The process in which the libraries have opened the devices.
 _user: int | None = None
+#: Threads may parse the declarations at the same time, and must all take the first result.
+_parsed: list[Any] = []
 
 
 class Library(NamedTuple):
@@ -39,7 +41,12 @@ def declarations() -> Any:
     sources = [f"typedef uint64_t pthread_mutex_t[{6 if wide else 5}], pthread_cond_t[6];"]
     sources += [resources.files(__package__).joinpath(name).read_text("ascii") for name in _HEADERS]
     ffi.cdef("\n".join(sources))
-    return ffi
+    _parsed.append(ffi)
+    return _parsed[0]
+
+
+def is_declared() -> bool:
+    return bool(_parsed)
 
 
 @functools.cache

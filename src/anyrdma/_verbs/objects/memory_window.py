@@ -7,7 +7,7 @@ from . import abi
 from .failures import failed
 from .library import load
 from .protection_domain import ProtectionDomain
-from .resource import Resource, hold, release
+from .resource import Resource, check_destroyed, hold, release
 
 
 class MemoryWindow(Resource):
@@ -59,6 +59,10 @@ class MemoryWindow(Resource):
         for uses in ended:
             release(uses)
 
+    def _disable(self) -> None:
+        self.close()
+
     def _destroy(self) -> None:
-        if self._operations.dealloc_mw(self._pointer) in (0, errno.EIO):
-            self._end(self._serial)
+        with self.domain._condemning_on_failure():
+            check_destroyed("ibv_dealloc_mw", self._operations.dealloc_mw(self._pointer))
+        self._end(self._serial)

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from operator import index
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ..._model.errors import RdmaError
 from ..._model.provider import Access
 from ..._model.remote_region import RemoteMemoryRegion
 from ..._util.buffers import flat_view
 from ..._util.fields import unsigned
+from ..._util.peer_log import logger
 from . import abi
 from .context import Context
 from .failures import failed, pinning_failed
 from .library import load
-from .resource import Resource
+from .resource import Resource, check_destroyed
 
 if TYPE_CHECKING:
     from ..._util.buffers import Buffer
@@ -38,9 +41,6 @@ _DMABUF_REMEDIES = _REMEDIES | {
     "must allow these rights",
 }
 
-# Memory that the device would not give back, and that must therefore never be freed.
-_stranded: list[object] = []
-
 
 class ProtectionDomain(Resource):
     """The scope within which keys are valid. Registering blocks in proportion to the size."""
@@ -51,6 +51,7 @@ class ProtectionDomain(Resource):
         self.context = context
         #: The local keys of regions that have no buffer, and that the CPU must therefore not touch.
         self._device_keys: set[int] = set()
+        self._why_condemned: str | None = None
         with self._creating():
             self._pointer = verbs.ibv_alloc_pd(context._pointer)
             if not self._pointer:
@@ -157,8 +158,34 @@ class ProtectionDomain(Resource):
             return verbs.ibv_reg_mr_iova2(self._pointer, start, length, address, flags)
         return verbs.ibv_reg_mr(self._pointer, start, length, flags & ~relaxed)
 
+    @contextmanager
+    def _condemning_on_failure(self) -> Iterator[None]:
+        """Take the whole domain out of use if the block fails to stop a queue pair or revoke a key.
+
+        The device reaches memory only with both a running queue pair and a valid key, so whichever
+        of the two cannot be taken away, taking away the other keeps that memory safe.
+        """
+        try:
+            yield
+        except RdmaError as error:
+            if self._why_condemned is None:
+                self._why_condemned = (
+                    f"a protection domain on {self.context.name} was taken out of use, with its "
+                    f"connections and regions, to keep the device off its memory: {error.strerror}"
+                )
+                logger.error("%s", self._why_condemned)
+                # A region goes last, since no running queue pair may have a request that names it.
+                for each in sorted(self._dependents(), key=lambda r: isinstance(r, MemoryRegion)):
+                    each._disable()
+            raise
+
+    def _check_open(self) -> None:
+        super()._check_open()
+        if self._why_condemned is not None:
+            raise RdmaError(errno.EIO, self._why_condemned)
+
     def _destroy(self) -> None:
-        load().verbs.ibv_dealloc_pd(self._pointer)
+        check_destroyed("ibv_dealloc_pd", load().verbs.ibv_dealloc_pd(self._pointer))
 
 
 class MemoryRegion(Resource):
@@ -228,11 +255,13 @@ class MemoryRegion(Resource):
         offset = index(offset)
         return Span(self, offset, self.length - offset if length is None else index(length))
 
+    def _disable(self) -> None:
+        self.close()
+
     def _destroy(self) -> None:
         self.domain._device_keys.discard(self.lkey)
-        # EIO means that the device is gone, and the registration with it.
-        if load().verbs.ibv_dereg_mr(self._pointer) not in (0, errno.EIO):
-            _stranded.append((self._view, self._owner))
+        with self.domain._condemning_on_failure():
+            check_destroyed("ibv_dereg_mr", load().verbs.ibv_dereg_mr(self._pointer))
         self._view = self._owner = None
 
 

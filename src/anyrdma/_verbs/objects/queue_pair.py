@@ -23,6 +23,7 @@ from .memory_window import MemoryWindow
 from .protection_domain import LocalMemory, ProtectionDomain, spans_of
 from .queue_states import QueuePairState, QueuePairType
 from .receiving import SharedReceiveQueue, post_receive
+from .resource import check_destroyed, hold, release
 from .sending import Request, Sender, SendTarget
 
 # If ibv_wr_complete fails with one of these, it has posted nothing.
@@ -99,7 +100,8 @@ class QueuePair(SendTarget, Sender):
             attributes.srq = srq._pointer if srq else ffi.NULL
             attributes.qp_type = self.type
             inline = unsigned("max_inline", max_inline, 31)
-            attributes.cap = (send_depth, self.receive_depth, elements, elements, inline)
+            slots = self.send_depth * self.context._vendor.slots_per_request
+            attributes.cap = (slots, self.receive_depth, elements, elements, inline)
             if extended:
                 attributes.comp_mask = abi.IBV_QP_INIT_ATTR_PD | abi.IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
                 attributes.pd = domain._pointer
@@ -154,8 +156,7 @@ class QueuePair(SendTarget, Sender):
         self._save_shared_receives()
         if self._children:
             # A bound window puts off the destruction, but traffic must stop now.
-            with suppress(RdmaError):
-                self.to_error()
+            self._halt()
             # The device will run no more binds. An unpolled one would hold the window that holds
             # this queue pair, and neither would ever be destroyed.
             self._sends.release_all(MemoryWindow)
@@ -214,12 +215,13 @@ class QueuePair(SendTarget, Sender):
         self._check_open()
         self._require("posting", QueuePairState.RTS)
         ffi = load().ffi
-        raws = [request.raw for request in requests]
+        raws = [raw for request in requests for raw in request.raws]
         extended = all(extended_api.can_post(self.context, raw, self._operations) for raw in raws)
         call = f"{'ibv_wr_complete' if extended else 'ibv_post_send'} on {self.context.name}"
         tokens = self._sends.add(call, [request.entry for request in requests])
         for request, token in zip(requests, tokens, strict=True):
-            request.raw.wr_id = token
+            for raw in request.raws:
+                raw.wr_id = token
             if request.prepare is not None:
                 self._sends.on_success(token, request.prepare())
         if extended:
@@ -232,6 +234,7 @@ class QueuePair(SendTarget, Sender):
             refused = ffi.new("struct ibv_send_wr **")
             code = self.context._pointer.ops.post_send(self._pointer, raws[0], refused)
             posted = raws.index(refused[0]) if code and refused[0] else len(raws)
+        posted -= sum(request.guard in raws[:posted] for request in requests if request.guard)
         for request in requests[:posted]:
             if request.window is not None:
                 # The driver names the window by this key in the next bind, and never updates it.
@@ -251,11 +254,36 @@ class QueuePair(SendTarget, Sender):
                 self._modify(qp_state=QueuePairState.ERR)
                 self.receive_cq._set_aside()
 
+    def _flush(self) -> None:
+        """Move to ERR, as long as the C object exists, even after closing."""
+        ffi, verbs, _ = load()
+        attributes = ffi.new("struct ibv_qp_attr *", {"qp_state": QueuePairState.ERR})
+        code = verbs.ibv_modify_qp(self._pointer, attributes, abi.IBV_QP_STATE)
+        check_destroyed("ibv_modify_qp to ERR", code)
+
+    def _halt(self) -> None:
+        """Stop the device from using any posted buffer, if need be at the cost of the domain."""
+        with suppress(RdmaError), self.domain._condemning_on_failure():
+            self._flush()
+
+    def _disable(self) -> None:
+        # Holding it keeps another thread from destroying it meanwhile, and fails if it is closed.
+        with suppress(RdmaError):
+            hold([self])
+            try:
+                self._flush()
+            finally:
+                release([self])
+
     def _destroy(self) -> None:
-        if self._cm_id is None:
-            load().verbs.ibv_destroy_qp(self._pointer)
-        else:
-            load().cm.rdma_destroy_qp(self._cm_id._pointer)
+        try:
+            # rdma_destroy_qp makes this same call, and discards its result.
+            check_destroyed("ibv_destroy_qp", load().verbs.ibv_destroy_qp(self._pointer))
+        except RdmaError:
+            self._halt()
+            raise
+        if self._cm_id is not None:
+            self._cm_id._pointer.qp = load().ffi.NULL
         self._sends.clear()
         self._receives.clear()
 

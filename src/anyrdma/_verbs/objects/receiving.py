@@ -11,7 +11,7 @@ from .failures import failed, pinning_failed, post_failed
 from .ledger import Entry, Ledger
 from .library import load
 from .protection_domain import LocalMemory, ProtectionDomain, Span, element_array, spans_of
-from .resource import Resource
+from .resource import Resource, check_destroyed
 
 
 def post_receive(
@@ -74,5 +74,5 @@ class SharedReceiveQueue(Resource):
             raise failed(f"ibv_modify_srq on {self.context.name}", code)
 
     def _destroy(self) -> None:
-        load().verbs.ibv_destroy_srq(self._pointer)
+        check_destroyed("ibv_destroy_srq", load().verbs.ibv_destroy_srq(self._pointer))
         self._receives.clear()

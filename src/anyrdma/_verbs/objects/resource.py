@@ -12,12 +12,15 @@ from contextlib import contextmanager
 from typing import NoReturn, Self
 
 from ..._model.errors import RdmaError
+from ..._util.peer_log import logger
+from .failures import failed
 from .library import check_not_forked, declarations, note_use
 
 # Guards the counts only. It is never held during a C call, since those can block.
 _lock = threading.Lock()
 # There are no finalizers: they would run in forked children and at arbitrary moments. An object
-# that is never closed stays here, and so does any memory that the device could still write.
+# that is never closed, or that its driver would not destroy, stays here with its parents and with
+# any memory that the device could still write.
 _live: set[Resource] = set()
 
 
@@ -75,7 +78,14 @@ class Resource:
         self.close()
 
     def _destroy(self) -> None:
+        """Destroy the C object, or raise ``RdmaError`` and let go of nothing."""
         raise NotImplementedError
+
+    def _disable(self) -> None:
+        """Keep the device from reaching memory through this object, as far as that can be done."""
+
+    def _dependents(self) -> list[Resource]:
+        return [each for each in _live.copy() if self in each._parents]
 
     @contextmanager
     def _creating(self, *parents: Resource) -> Iterator[None]:
@@ -95,8 +105,14 @@ class Resource:
         note_use()
 
     def _finish(self) -> None:
-        self._destroy()
-        self._release_parents()
+        try:
+            self._destroy()
+        except RdmaError as error:
+            # Raising would break off the closing of other objects, in whichever thread this is.
+            message = "the %s and all that it holds are kept until the process ends: %s"
+            logger.error(message, type(self).__name__, error.strerror)
+        else:
+            self._release_parents()
 
     def _release_parents(self) -> None:
         parents, self._parents = self._parents, ()
@@ -110,6 +126,12 @@ class Resource:
     def _refuse(self, *arguments: object) -> NoReturn:
         """Raise. Closing puts this in place of a C function, which spares hot paths a check."""
         raise RdmaError(errno.EBADF, f"the {type(self).__name__} is closed")
+
+
+def check_destroyed(call: str, code: int) -> None:
+    # EIO means that the device is gone, and its objects with it.
+    if abs(code) not in (0, errno.EIO):
+        raise failed(call, abs(code), "see the kernel log")
 
 
 def hold(resources: Sequence[Resource]) -> None:

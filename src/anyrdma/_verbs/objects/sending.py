@@ -16,6 +16,7 @@ from ..._util.fields import unsigned
 from . import abi
 from .address_handle import Destination
 from .completions import Opcode
+from .data_path import guard_length
 from .ledger import Entry
 from .library import load
 from .memory_window import MemoryWindow
@@ -45,6 +46,12 @@ class Request:
     #: Called just before the device gets the request. It returns what to call on success.
     prepare: Callable[[], Callable[[], None]] | None = None
     window: MemoryWindow | None = None
+    #: A second ``struct ibv_send_wr *``, which follows the first and completes in its place.
+    guard: Any = None
+
+    @property
+    def raws(self) -> list[Any]:
+        return [self.raw] if self.guard is None else [self.raw, self.guard]
 
 
 class SendTarget(QueueStates):
@@ -145,6 +152,8 @@ class Sender:
         if request.raw.num_sge > 1 and self._queue_pair.context.is_iwarp:
             raise ValueError("post_read: iWARP reads into one element only")
         _set_remote(request, remote).opcode = abi.IBV_WR_RDMA_READ
+        if signalled and request.length and self._queue_pair.context._vendor.completes_broken_reads:
+            _add_guard(request)
         self._submit(request)
 
     def post_fetch_add(
@@ -307,6 +316,19 @@ class Sender:
         if capability not in context._capabilities:
             kind = "iWARP," if context.is_iwarp else "a device"
             raise UnsupportedError(errno.EOPNOTSUPP, f"{context.name} is {kind} without {feature}")
+
+
+def _add_guard(read: Request) -> None:
+    ffi, raw = load().ffi, read.raw
+    last, end = raw.sg_list[raw.num_sge - 1], raw.wr.rdma.remote_addr + read.length
+    if size := guard_length(read.length, end, last.length):
+        tail = ffi.new("struct ibv_sge[]", [(last.addr + last.length - size, size, last.lkey)])
+        read.guard = guard = ffi.new("struct ibv_send_wr *", raw[0])
+        guard.sg_list, guard.num_sge, guard.send_flags = tail, 1, abi.IBV_SEND_SIGNALED
+        guard.wr.rdma.remote_addr = end - size
+        raw.send_flags &= ~abi.IBV_SEND_SIGNALED
+        read.pointees += (tail,)
+        read.entry = read.entry._replace(length=read.length)
 
 
 def _set_remote(request: Request, remote: RemoteMemoryRegion) -> Any:

@@ -44,6 +44,11 @@ class Vendor:
     #: It cannot map a queue at one offset. ``device.py`` has the way around that.
     has_invalid_offset: bool = False
 
+    @property
+    def slots_per_request(self) -> int:
+        """How much of a send queue one request may take. See ``guard_length``."""
+        return 2 if self.completes_broken_reads else 1
+
     def copied_receive(self) -> int:
         """Return the longest message that the driver copies into a receive with the CPU."""
         if not self.scatters_to_completion or os.environ.get("MLX5_SCATTER_TO_CQE") == "0":

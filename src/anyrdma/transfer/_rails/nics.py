@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ipaddress
-import os
+import re
 import resource
 import socket
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import anyio
 from anyio.abc import SocketAttribute
 
 from ... import (
@@ -22,6 +23,7 @@ from ... import (
     devices,
 )
 from ..._util.interfaces import Host, local_addresses
+from ..._util.typed import variable
 from .._protocol.wire import MOST_NICS, Network, NicTerms
 
 RailNames: TypeAlias = Host | Iterable[Host] | None
@@ -60,11 +62,11 @@ def rail_names(rails: RailNames) -> tuple[list[str], str]:
     """Return what the argument, or else the environment, lists; and which of the two that was."""
     source = "rails"
     if rails is None:
-        source, rails = "ANYRDMA_RAILS", os.environ.get("ANYRDMA_RAILS", "")
+        source, rails = "ANYRDMA_RAILS", variable("ANYRDMA_RAILS")
     items = [rails] if isinstance(rails, Host) or not isinstance(rails, Iterable) else list(rails)
     if not all(isinstance(item, Host) for item in items):
         raise TypeError(f'rails must be "all", or addresses or names of devices, not {rails!r}')
-    names = " ".join(map(str, items)).replace(",", " ").split()
+    names = re.findall(r"""[^\s,;'"]+""", " ".join(map(str, items)))
     return list(dict.fromkeys(names)), source
 
 
@@ -72,7 +74,9 @@ async def find_nics(names: Sequence[str], source: str, provider: str | None) -> 
     """Return the NICs with those names. None means the one that each peer's stream uses."""
     is_soft = (await choose_provider(None, provider)).provider == SOFT
     if [name.lower() for name in names] == ["all"]:
-        nics = [] if is_soft else [nic for info in devices() for nic in await _ports_of(info)]
+        nics = (
+            [] if is_soft else [nic for info in await _devices() for nic in await _ports_of(info)]
+        )
     else:
         nics = [nic for name in names for nic in await _named(name, source, provider, is_soft)]
     if len(nics) > MOST_NICS:
@@ -84,7 +88,7 @@ async def _named(name: str, source: str, provider: str | None, is_soft: bool) ->
     try:
         address = ipaddress.ip_address(name.strip("[]"))
     except ValueError:
-        known = {} if is_soft else {info.name.lower(): info for info in devices()}
+        known = {} if is_soft else {info.name.lower(): info for info in await _devices()}
         if name.lower() not in known:
             choices = ", ".join(info.name for info in known.values())
             raise ValueError(
@@ -112,6 +116,10 @@ async def _named(name: str, source: str, provider: str | None, is_soft: bool) ->
     return [await nic_at(str(address), provider)]
 
 
+async def _devices() -> list[DeviceInfo]:
+    return await anyio.to_thread.run_sync(devices)
+
+
 async def _ports_of(info: DeviceInfo) -> list[Nic]:
     if info.transport not in _NETWORKS:
         return []
@@ -123,7 +131,7 @@ async def _ports_of(info: DeviceInfo) -> list[Nic]:
             if port.gids or info.transport is Transport.INFINIBAND
         ]
     # iWARP connects only by address.
-    for _, address in local_addresses() if active else ():
+    for _, address in await anyio.to_thread.run_sync(local_addresses) if active else ():
         is_scoped = address.version == 6 and address.is_link_local
         if not is_scoped and (await choose_provider(address, "auto")).device == info.name:
             return [_nic(info, str(address))]
@@ -136,18 +144,18 @@ async def nic_at(host: Host | None, provider: str | None) -> Nic:
         raise UnsupportedError(f"no RDMA device serves {host or 'this host'}, and {choice.reason}")
     is_wildcard = str(host).strip("[]") in ("None", "0.0.0.0", "::")
     device = SOFT if choice.provider == SOFT else str(choice.device)
-    return _nic_on(device, None if is_wildcard else str(host))
+    return await _nic_on(device, None if is_wildcard else str(host))
 
 
-def nic_of(stream: RdmaStream) -> Nic:
+async def nic_of(stream: RdmaStream) -> Nic:
     address = stream.extra(SocketAttribute.local_address)[0]
-    return _nic_on(stream.extra(RdmaAttribute.device), address)
+    return await _nic_on(stream.extra(RdmaAttribute.device), address)
 
 
-def _nic_on(device: str, address: str | None) -> Nic:
+async def _nic_on(device: str, address: str | None) -> Nic:
     if device == SOFT:
         return Nic(SOFT, Network.IWARP, _MOST_READS, _DEEP_QUEUE, address)
-    for info in devices():
+    for info in await _devices():
         if info.name == device:
             return _nic(info, address)
     raise UnsupportedError(f"{device} cannot be opened; see `anyrdma doctor`")
