@@ -1,6 +1,7 @@
 """Runs one suite on every target and event loop. See docs/lab.md."""
 
 import gc
+import secrets
 import signal
 import zlib
 from collections import defaultdict
@@ -148,6 +149,15 @@ def _belongs_here(item: pytest.Item) -> bool:
         on_its_devices = target in item.config.stash[TARGETS]
         return on_its_devices and not item.get_closest_marker("host")
     return True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_secret(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
+    """Keep the tests, and the programs that they start, away from the user's own secret."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANYRDMA_SECRET", secrets.token_hex())
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 """A peer on a plain stream, written from docs/wire-transfer.md and sharing no code with agents."""
 
+import hmac
 import ipaddress
+import os
 import struct
 from contextlib import asynccontextmanager
 
 import anyio
+from anyio.abc import SocketAttribute
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 import anyrdma
@@ -14,6 +17,8 @@ HOST = "127.0.0.1"
 HELLO, OFFER, RETURN, WITHDRAW, WANT, GRANT, RELEASE, DONE, DECLINE, CONFIRM, JOIN, JOINING = range(
     1, 13
 )
+PROOF = 13
+FOR_STREAM, FOR_CONNECT, FOR_ACCEPT, FOR_JOIN, FOR_JOINING = range(5)
 
 
 def start_of(kind, number, length):
@@ -24,9 +29,12 @@ def message(kind, number, body=b""):
     return start_of(kind, number, len(body)) + body
 
 
-def hello(end=0, version=1, nics=((1, 1, 16),), rest=b""):
-    listed = b"".join(struct.pack(">BBH", *nic) for nic in nics)
-    return message(HELLO, end, b"ARTR" + bytes([version, len(nics)]) + listed + rest)
+def hello(end=0, version=2, rest=b""):
+    return message(HELLO, end, b"ARTR" + bytes([version, 0]) + os.urandom(32) + rest)
+
+
+def keyed(key, data):
+    return hmac.digest(key, data, "sha256")
 
 
 def spec(*shape, dtype=b"uint8", itemsize=1, name=b""):
@@ -57,8 +65,9 @@ def release(number, ticket):
     return message(RELEASE, number, struct.pack(">Q", ticket))
 
 
-def open_agent(**options):
-    return transfer.open_agent(HOST, provider="soft", spin=0, options=anyrdma.Options(**options))
+def open_agent(secret=None, **options):
+    options = anyrdma.Options(**options)
+    return transfer.open_agent(HOST, secret=secret, provider="soft", spin=0, options=options)
 
 
 class Scripted:
@@ -78,13 +87,42 @@ class Scripted:
         assert found == kind
         return number, body
 
+    async def swap_hellos(self, end=0, secret=None, **fields):
+        own = hello(end, **fields)
+        await self.send(own)
+        first, second = own[16:], (await self.expect(HELLO))[1]
+        if end:
+            first, second = second, first
+        key = keyed(b"anyrdma secret", secret or os.environb[b"ANYRDMA_SECRET"])
+        hellos = struct.pack(">H", len(first)) + first + second
+        self._keys = [keyed(key, bytes([each]) + hellos) for each in (end, 1 - end)]
+        self._end = end
+        return own
+
+    def own_proof(self, purpose, subject):
+        return keyed(self._keys[0], bytes([purpose]) + subject)
+
+    def agents_proof(self, purpose, subject):
+        return keyed(self._keys[1], bytes([purpose]) + subject)
+
+    def proof_message(self, nics=((1, 1, 16),), rest=b""):
+        listed = bytes([len(nics)]) + b"".join(struct.pack(">BBH", *nic) for nic in nics) + rest
+        return message(PROOF, self._end, self.own_proof(FOR_STREAM, listed) + listed)
+
+    async def greet(self, end=0, version=2, nics=((1, 1, 16),), rest=b""):
+        await self.swap_hellos(end, version=version, rest=rest)
+        await self.send(self.proof_message(nics, rest))
+        _, body = await self.expect(PROOF)
+        assert body[:32] == self.agents_proof(FOR_STREAM, body[32:])
+
     async def join(self, invitation):
         """Answer a JOIN for rail 0, and return the connection."""
-        token, port, address = struct.unpack(">16sH16s", invitation)
+        _, port, address = struct.unpack(">16sH16s", invitation)
         assert str(ipaddress.IPv6Address(address).ipv4_mapped) == HOST
         await self.send(message(JOINING, 0, b"\0"))
         outgoing = await self.fabric.prepare_connect(HOST, port)
-        connection = await outgoing.connect(token)
+        connection = await outgoing.connect(self.own_proof(FOR_CONNECT, invitation))
+        assert connection.peer_private_data == self.agents_proof(FOR_ACCEPT, invitation)
         await connection.execute(anyrdma.ReadWorkRequest((), anyrdma.RemoteMemoryRegion(0, 0, 1)))
         await self.send(message(JOINING, 0, b"\2"))
         return connection
@@ -113,6 +151,17 @@ async def scripted(agent):
 async def greeted(agent, **greeting):
     """Yield the script's end and the agent's."""
     async with scripted(agent) as script:
-        await script.send(hello(**greeting))
-        await script.expect(HELLO)
+        await script.greet(**greeting)
         yield script, await agent.accept()
+
+
+@asynccontextmanager
+async def serving(handler):
+    async with (
+        anyrdma.open_fabric("soft", 0) as fabric,
+        anyio.create_task_group() as tasks,
+    ):
+        listener = await fabric.listen(HOST, 0)
+        tasks.start_soon(listener.serve, handler)
+        yield listener.extra(SocketAttribute.local_port)
+        tasks.cancel_scope.cancel()

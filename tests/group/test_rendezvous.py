@@ -7,12 +7,14 @@ import numpy
 import pytest
 from group_helpers import SOFT, Store, on_all_ranks
 
+from anyrdma import transfer
 from anyrdma.group import GroupError, _launcher, open_group
 
 pytestmark = pytest.mark.anyio
 
 VARIABLES = """RANK WORLD_SIZE MASTER_ADDR MASTER_PORT ANYRDMA_GROUP_PORT OMPI_COMM_WORLD_RANK
-    OMPI_COMM_WORLD_SIZE SLURM_PROCID SLURM_NTASKS SLURM_STEP_NODELIST SLURM_JOB_NODELIST"""
+    OMPI_COMM_WORLD_SIZE SLURM_PROCID SLURM_NTASKS SLURM_STEP_NODELIST SLURM_JOB_NODELIST
+    ANYRDMA_JOB_ID TORCHELASTIC_RUN_ID PMIX_NAMESPACE SLURM_JOB_ID"""
 
 
 @pytest.fixture(autouse=True)
@@ -148,3 +150,114 @@ async def test_a_lone_rank_listens_on_its_own_address_not_the_launchers(monkeypa
     monkeypatch.setattr("anyrdma.group._launcher.address_towards", address_towards)
     async with open_group(0, 1) as group:
         assert [host for host, _ in group._node._addresses] == ["127.0.0.1"]
+
+
+async def join_after_outsider(monkeypatch, ours, theirs, **keywords):
+    """Return the error of a rank 1 with other variables. The true one must still get in."""
+
+    async def join(rank, variables, task_status=anyio.TASK_STATUS_IGNORED):
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(name, value)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(be, rank)
+                # A rank reads its variables before it first waits.
+                await anyio.wait_all_tasks_blocked()
+                patch.undo()
+                task_status.started()
+
+    async def be(rank):
+        try:
+            async with open_group(rank, 2, host="127.0.0.1", provider="soft", **keywords) as group:
+                await group.barrier()
+        except GroupError as error:
+            errors.append(error)
+
+    errors = []
+    async with anyio.create_task_group() as tasks:
+        await tasks.start(join, 0, ours)
+        await join(1, theirs)
+        assert len(errors) == 1
+        await join(1, ours)
+    (error,) = errors
+    assert error.ranks == (0,)
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "common"),
+    [
+        ("ANYRDMA_SECRET", {}),
+        ("SLURM_JOB_ID", {"TORCHELASTIC_RUN_ID": "none", "PMIX_NAMESPACE": "slurm.pmix.1.0"}),
+        ("PMIX_NAMESPACE", {"OMPI_COMM_WORLD_SIZE": "2", "SLURM_JOB_ID": "7"}),
+        ("TORCHELASTIC_RUN_ID", {"SLURM_JOB_ID": "7"}),
+        ("ANYRDMA_JOB_ID", {"TORCHELASTIC_RUN_ID": "7"}),
+    ],
+)
+async def test_a_rank_of_another_job_is_refused_at_once(monkeypatch, port, name, common):
+    ours, theirs = common | {name: "1"}, common | {name: "2"}
+    message = await join_after_outsider(monkeypatch, ours, theirs, port=port)
+    assert "the secrets differ" in message
+    assert name in message
+
+
+async def test_reading_the_store_is_not_enough_if_a_secret_is_given(monkeypatch):
+    monkeypatch.delenv("ANYRDMA_SECRET")
+    message = await join_after_outsider(monkeypatch, {"ANYRDMA_SECRET": "ours"}, {}, store=Store())
+    assert "the secrets differ: this end's is from the store" in message
+
+
+async def test_a_store_carries_a_fresh_secret_and_needs_no_file(monkeypatch, tmp_path):
+    class Recording(Store):
+        def set(self, key, value):
+            entries.append(value.split())
+            super().set(key, value)
+
+    async def admits_no_agent(group):
+        async with transfer.open_agent("127.0.0.1", secret=False, provider="soft") as outsider:
+            with pytest.raises(PermissionError):
+                await outsider.connect(*group._node._addresses[group.rank])
+        await group.barrier()
+
+    monkeypatch.delenv("ANYRDMA_SECRET")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    entries, store = [], Recording()
+    for _ in range(2):
+        await on_all_ranks(SOFT, 3, admits_no_agent, store=store)
+    (_, _, first), cleared, (_, _, second), _ = entries
+    assert (first != second, len(first), cleared) == (True, 64, [])
+    assert not list(tmp_path.iterdir())
+
+
+async def test_a_secret_that_a_crashed_group_left_in_the_store_is_outlived(port):
+    class Slow(Store):
+        """Rank 0's entry arrives only after rank 1 has been refused with the old one."""
+
+        def get(self, key):
+            return stale.pop() if key in self and stale else self[key]
+
+    stale, store = [f"127.0.0.1 {port} stale"], Slow()
+    async with anyio.create_task_group() as tasks:
+
+        async def be(rank):
+            keywords = {"host": "127.0.0.1", "port": port, "store": store, "provider": "soft"}
+            async with open_group(rank, 2, **keywords) as group:
+                await group.barrier()
+
+        tasks.start_soon(be, 0)
+        await be(1)
+    assert not stale
+
+
+async def test_a_group_without_a_secret_ignores_the_job(monkeypatch, port):
+    async def be(rank):
+        monkeypatch.setenv("SLURM_JOB_ID", str(rank))
+        keywords = {"host": "127.0.0.1", "port": port, "provider": "soft"}
+        async with open_group(rank, 2, secret=False, **keywords) as group:
+            joined.append(group.rank)
+
+    joined = []
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(be, 0)
+        tasks.start_soon(be, 1)
+    assert sorted(joined) == [0, 1]

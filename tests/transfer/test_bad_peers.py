@@ -5,13 +5,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
 import pytest
-from anyio.abc import SocketAttribute
 from scripted_peer import (
     CONFIRM,
     DECLINE,
     DONE,
     GRANT,
-    HELLO,
     HOST,
     JOIN,
     JOINING,
@@ -20,6 +18,7 @@ from scripted_peer import (
     RETURN,
     WANT,
     WITHDRAW,
+    Scripted,
     grant,
     greeted,
     hello,
@@ -28,6 +27,7 @@ from scripted_peer import (
     open_agent,
     release,
     scripted,
+    serving,
     spec,
     start_of,
     want,
@@ -71,7 +71,7 @@ async def assert_lost(script, peer, reason):
 OUT_OF_PLACE = {
     "text": (b"GET / HTTP/1.1\r\n\r\n", "unknown kind 71"),
     "zeros": (bytes(64), "unknown kind 0"),
-    "a later version's message": (message(13, 0), "unknown kind 13"),
+    "a later version's message": (message(14, 0), "unknown kind 14"),
     "second greeting": (hello(), "greeted twice"),
     "endless offer": (start_of(OFFER, 1, 32 * MIB + 1), "kind 2 with 33554433 bytes"),
     "notice with a body": (message(DONE, 1, b"?"), "kind 8 with 1 bytes"),
@@ -300,8 +300,8 @@ async def test_a_later_version_is_spoken_to_in_this_one():
 
 @pytest.mark.parametrize(
     "greeting",
-    [b"", hello()[:-1], b"?", offer(1), hello(version=0), hello(nics=()), hello(end=1)],
-    ids=["silent", "unfinished", "text", "offer", "version 0", "no NIC", "wrong end"],
+    [b"", hello()[:-1], b"?", offer(1), hello(), hello() + offer(1), hello(end=1)],
+    ids=["silent", "unfinished", "text", "offer", "no proof", "offer for a proof", "wrong end"],
 )
 async def test_peers_that_do_not_greet_lock_nobody_out(greeting):
     async with (
@@ -320,8 +320,8 @@ async def test_peers_that_do_not_greet_lock_nobody_out(greeting):
 
 async def test_peers_beyond_the_backlog_wait_until_others_are_accepted():
     async with open_agent(backlog=1) as agent, open_agent() as honest, scripted(agent) as script:
-        await script.send(hello())
-        await script.expect(HELLO)
+        await script.greet()
+        await anyio.wait_all_tasks_blocked()
         async with started(honest.connect, HOST, agent.port) as connecting:
             await anyio.wait_all_tasks_blocked()
             assert not connecting.ended.is_set()
@@ -352,18 +352,6 @@ async def listen_only(stream):
         pass
 
 
-@asynccontextmanager
-async def serving(handler):
-    async with (
-        anyrdma.open_fabric("soft", 0) as fabric,
-        anyio.create_task_group() as tasks,
-    ):
-        listener = await fabric.listen(HOST, 0)
-        tasks.start_soon(listener.serve, handler)
-        yield listener.extra(SocketAttribute.local_port)
-        tasks.cancel_scope.cancel()
-
-
 SERVERS = {
     "echo": echo,
     "short answer": answering(b"-ERR\r\n"),
@@ -387,6 +375,9 @@ async def test_connecting_to_a_silent_server_times_out():
 
 
 async def test_an_agent_on_another_kind_of_network_is_explained():
-    async with serving(answering(hello(end=1, nics=[(3, 0, 16)]))) as port, open_agent() as agent:
+    async def on_infiniband(stream):
+        await Scripted(None, stream).greet(end=1, nics=[(3, 0, 16)])
+
+    async with serving(on_infiniband) as port, open_agent() as agent:
         with pytest.raises(anyrdma.UnsupportedError, match="the peer's on InfiniBand"):
             await agent.connect(HOST, port)

@@ -57,6 +57,7 @@ OFFERS = {
         (wire.CONFIRM, "0a", b""),
         (wire.JOIN, "0b", b""),
         (wire.JOINING, "0c", b"\0"),
+        (wire.PROOF, "0d", bytes(32)),
     ],
 )
 def test_golden_frames(kind, code, body):
@@ -66,10 +67,17 @@ def test_golden_frames(kind, code, body):
         assert list(wire.Deframer().feed(data)) == [(kind, 0x0102030405060708, body)]
 
 
-def test_golden_hello():
-    golden = bytes.fromhex("41525452 01 03 01010080 02000010 03010102")
-    assert wire.encode_hello(NICS) == golden
-    assert wire.decode_hello(golden) == NICS
+def test_golden_greeting():
+    assert wire.encode_hello(b"c" * 32) == bytes.fromhex("41525452 02 00") + b"c" * 32
+    golden = bytes.fromhex("03 01010080 02000010 03010102")
+    assert wire.encode_nics(NICS) == golden
+    assert wire.decode_nics(golden) == NICS
+
+
+@pytest.mark.parametrize("listed", [b"", b"\0", b"\1\1\1\0", b"\x21" + bytes(4 * 33)])
+def test_a_list_of_too_few_or_too_many_nics_is_refused(listed):
+    with pytest.raises(ProtocolError, match="NICs"):
+        wire.decode_nics(listed)
 
 
 @pytest.mark.parametrize("golden", OFFERS, ids=["header", "single", "pages", "homes", "ties"])

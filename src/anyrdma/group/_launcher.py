@@ -42,6 +42,16 @@ def rank_and_size(rank: int | None, size: int | None) -> tuple[int, int]:
     return rank, size
 
 
+def job() -> tuple[str, str] | None:
+    """Return the variable that tells this job from others, and its value."""
+    # torchrun says "none" if it was given no id. Under srun, PMIx names a step and not the job.
+    by_open_mpi = ["PMIX_NAMESPACE"] if variable("OMPI_COMM_WORLD_SIZE") else []
+    for name in "ANYRDMA_JOB_ID", "TORCHELASTIC_RUN_ID", *by_open_mpi, "SLURM_JOB_ID":
+        if (value := variable(name)) and (name, value) != ("TORCHELASTIC_RUN_ID", "none"):
+            return name, value
+    return None
+
+
 def first_host() -> str | None:
     """Return rank 0's host, if the launcher says."""
     if host := variable("MASTER_ADDR"):

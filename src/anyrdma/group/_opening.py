@@ -6,18 +6,21 @@ import errno
 import socket
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack
+from typing import cast
 
 import anyio
 
 from .. import Options
 from .._util.interfaces import Host
 from .._util.scopes import background_tasks, scope
+from .._util.secret import SecretArgument
 from ..transfer import open_agent
 from . import _launcher as launcher
 from ._collective import Contexts
 from ._group import Group, checked_timeout
 from ._node import Node
 from ._rendezvous import Meeting, Store, host_meeting, join_meeting
+from ._secret import group_secret
 from ._wire import Failure
 
 #: In seconds. A rank that fails has this long to tell the others why.
@@ -35,6 +38,7 @@ async def open_group(
     port: int | None = None,
     store: Store | None = None,
     timeout: float | None = 600,  # noqa: ASYNC109 (it limits silence, not the call)
+    secret: SecretArgument = None,
     rails: Host | Iterable[Host] | None = None,
     provider: str | None = None,
     options: Options | None = None,
@@ -42,14 +46,15 @@ async def open_group(
 ) -> AsyncIterator[Group]:
     """Join a group once all its ranks have come, for the length of an ``async with`` block.
 
-    What is left out comes from the launcher's environment. The last four arguments are those of
+    What is left out comes from the launcher's environment. The last five arguments are those of
     :func:`anyrdma.transfer.open_agent`.
 
     :param host: rank 0's
     :param port: rank 0's. With a store it is any free one.
     :param store: anything with ``set(key, value)`` and ``get(key)``, to carry rank 0's address
+        and a fresh secret
     :param timeout: how many seconds to wait for a rank that is missing or silent
-    :raises GroupError: if a rank is missing, has joined twice or disagrees on the size
+    :raises GroupError: if a rank is missing, has joined twice, or differs in size or secret
     """
     rank, size = launcher.rank_and_size(rank, size)
     patience = checked_timeout(timeout)
@@ -62,6 +67,8 @@ async def open_group(
         port = 0 if store is not None else launcher.first_port()
     elif not port and store is None:
         raise ValueError("open_group: without a store, the other ranks cannot find port 0")
+    # Nobody has to reach a lone rank, so its token need go nowhere.
+    shared = await group_secret(secret, has_token=store is not None or size == 1)
     name = name or socket.gethostname()
     own_host = await launcher.address_towards(name)
     if launcher.is_alias(name, own_host):
@@ -78,6 +85,8 @@ async def open_group(
         opening = open_agent(
             listen_on,
             0 if rank else port,
+            # An agent also takes this private type, to which a store can add once it is open.
+            secret=cast(SecretArgument, shared),
             rails=rails,
             provider=provider,
             options=options,
@@ -94,10 +103,10 @@ async def open_group(
         if size == 1:
             meeting = Meeting([own], {})
         elif rank == 0:
-            meeting = await host_meeting(agent, size, own, store, patience)
+            meeting = await host_meeting(agent, shared, size, own, store, patience)
         else:
             first = (name, port) if store is None else None
-            meeting = await join_meeting(agent, rank, size, own, first, store, patience)
+            meeting = await join_meeting(agent, shared, rank, size, own, first, store, patience)
 
         async with background_tasks() as tasks:
             contexts = Contexts(node := Node(agent, rank, meeting, tasks))

@@ -11,6 +11,7 @@ import anyio
 from .._util.scopes import open_task_group
 from ..transfer import Agent, Peer
 from . import _wire as wire
+from ._secret import GroupSecret
 from ._wire import Failure
 
 Address = tuple[str, int]
@@ -55,7 +56,7 @@ def refuse_join(notice: dict[str, Any], size: int, taken: Container[int]) -> Fai
 
 
 async def host_meeting(
-    agent: Agent, size: int, own: Address, store: Store | None, seconds: float
+    agent: Agent, secret: GroupSecret, size: int, own: Address, store: Store | None, seconds: float
 ) -> Meeting:
     """Be rank 0."""
     addresses = {0: own}
@@ -107,7 +108,7 @@ async def host_meeting(
         async for peer in agent:
             tasks.start_soon(admit, peer)
 
-    await _publish(store, f"{own[0]} {own[1]}")
+    await _publish(store, f"{own[0]} {own[1]} {secret.token}")
     async with open_task_group() as tasks:
         tasks.start_soon(accept)
         with anyio.move_on_after(seconds):
@@ -116,7 +117,7 @@ async def host_meeting(
         if failures:
             await anyio.sleep(_FAILURE_LINGER)
         tasks.cancel_scope.cancel()
-    # The next group to use the store must not find this one's address.
+    # The next group to use the store must not find this one's address and secret.
     await _publish(store, "")
     if failures:
         raise failures[0].error()
@@ -131,6 +132,7 @@ async def host_meeting(
 
 async def join_meeting(
     agent: Agent,
+    secret: GroupSecret,
     rank: int,
     size: int,
     own: Address,
@@ -143,7 +145,7 @@ async def join_meeting(
     request = wire.encode_notice(
         "join", version=wire.VERSION, rank=rank, size=size, host=own[0], port=own[1]
     )
-    link, notice = await _reach(agent, request, first, store, seconds)
+    link, notice = await _reach(agent, secret, request, first, store, seconds)
     try:
         with anyio.CancelScope(deadline=deadline):
             if notice["kind"] == "wait":
@@ -168,16 +170,29 @@ async def _next_notice(link: Peer) -> dict[str, Any]:
 
 
 async def _reach(
-    agent: Agent, request: bytes, first: Address | None, store: Store | None, seconds: float
+    agent: Agent,
+    secret: GroupSecret,
+    request: bytes,
+    first: Address | None,
+    store: Store | None,
+    seconds: float,
 ) -> tuple[Peer, dict[str, Any]]:
     """Get a first answer from rank 0, which may start later, or still be in an earlier group."""
     pause, reason = _FIRST_PAUSE, "it has put no address in the store"
+    refused = None
     with anyio.move_on_after(seconds):
         while True:
-            if address := first or await _look_up(store):
+            if address := first or await _look_up(store, secret):
                 reason = f"{address[0]} port {address[1]} does not answer"
                 try:
                     link = await agent.connect(*address)
+                except PermissionError as error:
+                    # A store may hold what a group that crashed left there. Rank 0 replaces that
+                    # as soon as it listens, so a second refusal with the same entry is final.
+                    reason = str(error.strerror)
+                    if store is None or refused == secret.token:
+                        raise Failure(f"cannot join rank 0: {reason}", (0,)).error() from error
+                    refused, pause = secret.token, _FAILURE_LINGER
                 except (ConnectionError, TimeoutError) as error:
                     reason = str(error)
                 else:
@@ -199,11 +214,18 @@ async def _publish(store: Store | None, value: str) -> None:
         await anyio.to_thread.run_sync(store.set, _KEY, value.encode(), abandon_on_cancel=True)
 
 
-async def _look_up(store: Store | None) -> Address | None:
+async def _look_up(store: Store | None, secret: GroupSecret) -> Address | None:
+    """Return rank 0's address, and take up the token that comes with it."""
     assert store is not None
     try:
         value = await anyio.to_thread.run_sync(store.get, _KEY, abandon_on_cancel=True)
     except KeyError:
         return None
-    host, _, port = (value.decode() if isinstance(value, bytes) else value or "").partition(" ")
-    return (host, int(port)) if host else None
+    text = value.decode() if isinstance(value, bytes) else value
+    if not text:
+        return None
+    # An older rank 0 gives no token. Connecting to it then says to upgrade.
+    host, port, *token = text.split()
+    if token:
+        secret.use_token(token[0])
+    return host, int(port)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import errno
 import logging
+import math
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from typing import Any, Self, final
 
 import anyio
@@ -15,9 +17,9 @@ from anyio.lowlevel import checkpoint
 from .. import (
     Fabric,
     Options,
-    RdmaError,
     RdmaListener,
     RdmaStream,
+    UnsupportedError,
     choose_provider,
     open_fabric,
 )
@@ -25,18 +27,24 @@ from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.loop_thread import Owner
 from .._util.patience import wait_for_peer
-from .._util.peer_log import intending_tcp
+from .._util.peer_log import PeerLog, intending_tcp
 from .._util.scopes import background_tasks, close_all, open_task_group, scope
+from .._util.secret import Secret, SecretArgument, find_secret
 from .._util.signals import Signal
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
 from ._peer import Peer
-from ._protocol.wire import ProtocolError
+from ._protocol.wire import ProtocolError, VersionError
 from ._rails.devices import Devices
 from ._rails.greeting import greet
 from ._rails.nics import SOFT, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
 
-logger = logging.getLogger("anyrdma")
+#: The most streams that may be greeting at once, unless the backlog is longer.
+_MOST_GREETING = 128
+#: In seconds. When that many are, and none gets through for this long, the oldest has to go.
+_GRACE = 0.25
+#: How often to connect to an agent that drops the stream during the greeting.
+_ATTEMPTS = 3
 
 
 @final
@@ -53,6 +61,7 @@ class Agent:
         nics: Sequence[Nic],
         own_nic: Nic | None,
         options: Options,
+        secret: Secret,
         tasks: TaskGroup,
     ) -> None:
         self._fabric = fabric
@@ -62,6 +71,7 @@ class Agent:
         self._nics = nics
         self._own_nic = own_nic
         self._options = options
+        self._secret = secret
         self._tasks = tasks
         self._owner = Owner()
         self._devices = Devices(fabric)
@@ -70,7 +80,13 @@ class Agent:
         #: Peers that have greeted. Nothing more is read from them until they are accepted.
         self._arrived: deque[Peer] = deque()
         self._arrivals = Signal()
-        self._backlog = anyio.Semaphore(options.backlog)
+        #: The streams that have yet to prove the secret, oldest first: the event that ends each
+        #: one's greeting, and when it came.
+        self._greeting: dict[anyio.Event, float] = {}
+        self._last_arrival = -math.inf
+        #: Is notified when a greeting ends, or a peer is accepted.
+        self._room = Signal()
+        self._log = PeerLog()
         self._listener_error: Exception | None = None
         self._is_closed = False
 
@@ -83,18 +99,28 @@ class Agent:
         """Connect to another agent.
 
         :raises ConnectionRefusedError: if no agent listens there
+        :raises PermissionError: if the two have different secrets
         :raises UnsupportedError: if the two have no rails on the same kind of network
         """
-        self._check_open()
-        with intending_tcp(bool(self._nics)):
-            stream = await self._fabric.connect(host, port, self._options)
-        try:
-            peer = await self._greet(stream, self._options.connect_timeout, dials=True)
-        except (ProtocolError, anyio.BrokenResourceError) as error:
-            message = f"connect to {host} port {port}: {error}"
-            raise ConnectionRefusedError(errno.ECONNREFUSED, message) from error
-        self._check_open()
-        return self._start(peer)
+        call = f"connect to {host} port {port}"
+        attempts = 0
+        while True:
+            self._check_open()
+            with intending_tcp(bool(self._nics)):
+                stream = await self._fabric.connect(host, port, self._options)
+            attempts += 1
+            try:
+                peer = await self._greet(stream, anyio.Event(), dials=True)
+            except PermissionError as error:
+                raise PermissionError(error.errno, f"{call}: {error.strerror}") from None
+            except (ProtocolError, anyio.BrokenResourceError) as error:
+                # An agent takes us for a silent stranger if our loop stalls before we have proven
+                # the secret, and aborts the stream.
+                if isinstance(error, ProtocolError) or attempts == _ATTEMPTS:
+                    raise ConnectionRefusedError(errno.ECONNREFUSED, f"{call}: {error}") from error
+            else:
+                self._check_open()
+                return self._start(peer)
 
     async def accept(self) -> Peer:
         """Return the next peer that has connected. Cancelling loses none."""
@@ -113,7 +139,7 @@ class Agent:
         if not self._arrived:
             cause = self._listener_error
             raise anyio.BrokenResourceError(f"the agent can no longer listen: {cause}") from cause
-        self._backlog.release()
+        self._room.notify()
         return self._start(self._arrived.popleft())
 
     def __aiter__(self) -> Self:
@@ -155,17 +181,22 @@ class Agent:
             raise anyio.ClosedResourceError("the agent is closed")
         self._owner.check_caller()
 
-    async def _greet(self, stream: RdmaStream, timeout: float, *, dials: bool) -> Peer:  # noqa: ASYNC109
+    async def _greet(self, stream: RdmaStream, ended: anyio.Event, *, dials: bool) -> Peer:
+        """Greet until that succeeds, fails or times out, or until another task sets ``ended``."""
+        timeout = self._options.connect_timeout if dials else self._options.handshake_timeout
         routes = failure = None
-        ended = anyio.Event()
 
         async def exchange_greetings() -> None:
             nonlocal routes, failure
             try:
                 nics = self._nics or [await nic_of(stream)]
-                routes = await greet(stream, nics, self._options, dials=dials)
+                routes = await greet(stream, nics, self._options, self._secret, dials=dials)
             except Exception as error:
                 failure = error
+            if isinstance(failure, UnsupportedError | VersionError | PermissionError):
+                # Our greeting has to arrive, so that the peer can explain the failure too.
+                with suppress(anyio.BrokenResourceError):
+                    await stream.aclose()
             ended.set()
 
         try:
@@ -174,11 +205,9 @@ class Agent:
                 await wait_for_peer(None, timeout, ended.is_set, ended.wait)
                 tasks.cancel_scope.cancel()
             if routes is None:
-                if isinstance(failure, RdmaError):
-                    # Our greeting has to arrive, so that the peer can explain the failure too.
-                    await stream.aclose()
+                limit = "while others waited" if ended.is_set() else f"within {timeout:g} s"
                 raise failure or TimeoutError(
-                    errno.ETIMEDOUT, f"the peer did not greet as an agent within {timeout:g} s"
+                    errno.ETIMEDOUT, f"the peer did not greet as an agent {limit}"
                 )
         except BaseException:
             await anyio.aclose_forcefully(stream)
@@ -200,25 +229,56 @@ class Agent:
         return peer
 
     async def _listen(self) -> None:
-        async def admit(stream: RdmaStream) -> None:
-            try:
-                peer = await self._greet(stream, self._options.handshake_timeout, dials=False)
-            except Exception as error:
-                logger.info("turned away %r: %s", stream, error)
-                self._backlog.release()
-            else:
-                self._arrived.append(peer)
-                self._arrivals.notify()
-
         async with open_task_group() as greeters:
             try:
                 while True:
-                    await self._backlog.acquire()
-                    greeters.start_soon(admit, await self._listener.accept())
+                    stream = await self._listener.accept()
+                    try:
+                        await self._make_room()
+                    except BaseException:
+                        await anyio.aclose_forcefully(stream)
+                        raise
+                    self._greeting[ended := anyio.Event()] = anyio.current_time()
+                    greeters.start_soon(self._admit, stream, ended)
             except Exception as error:
                 # The peers that have connected need no listener.
                 self._listener_error = error
                 self._arrivals.notify()
+
+    async def _make_room(self) -> None:
+        """Wait until another stream may greet.
+
+        Only peers that have proven the secret count towards the backlog, and they wait their turn.
+        Streams that have not are bounded by dropping the oldest, so that silent ones cannot keep
+        others out. None is dropped while others get through, since a crowd of true peers is slow.
+        """
+        backlog, greeting = self._options.backlog, self._greeting
+
+        def has_room() -> bool:
+            return len(greeting) < max(backlog, _MOST_GREETING)
+
+        while len(self._arrived) >= backlog:
+            await self._room.wait()
+        if not has_room():
+            oldest, since = next(iter(greeting.items()))
+            left = max(since, self._last_arrival) + _GRACE - anyio.current_time()
+            if not await wait_for_peer(None, max(left, 0), has_room, self._room.wait):
+                del greeting[oldest]
+                oldest.set()
+
+    async def _admit(self, stream: RdmaStream, ended: anyio.Event) -> None:
+        try:
+            self._arrived.append(await self._greet(stream, ended, dials=False))
+        except Exception as error:
+            is_agent = isinstance(error, PermissionError | VersionError)
+            level = logging.WARNING if is_agent else logging.INFO
+            self._log.log(level, "turned away %r: %s", stream, error)
+        else:
+            self._last_arrival = anyio.current_time()
+            self._arrivals.notify()
+        finally:
+            self._greeting.pop(ended, None)
+            self._room.notify()
 
     def _close(self) -> None:
         self._is_closed = True
@@ -236,6 +296,7 @@ async def open_agent(
     host: Host | None,
     port: int = 0,
     *,
+    secret: SecretArgument = None,
     rails: RailNames = None,
     provider: str | None = None,
     options: Options | None = None,
@@ -245,11 +306,14 @@ async def open_agent(
 
     Its peers and its pinned memory end with it. An exception from the block comes out as itself.
 
+    :param secret: what a peer must know. The default is ``ANYRDMA_SECRET``, or else a random one in
+        ``~/.config/anyrdma/secret``. With ``False`` at both ends, none is needed.
     :param rails: the NICs that carry arrays: ``"all"``, or local addresses or names of devices.
         The default is ``ANYRDMA_RAILS``, or else for each peer the NIC that reaches it.
     :param provider: as for :func:`anyrdma.open_fabric`, and so is ``spin``
     """
     options = Options() if options is None else options
+    shared = await find_secret(secret)
     nics = await find_nics(*rail_names(rails), provider)
     if nics and (await choose_provider(None, provider)).provider != SOFT:
         # The rails have been checked, and headers may go over a network that has no device.
@@ -259,7 +323,7 @@ async def open_agent(
             listener = await fabric.listen(host, port, options)
         own_nic = None if nics else await nic_at(host or None, provider)
         async with background_tasks() as tasks:
-            agent = Agent(fabric, listener, nics, own_nic, options, tasks)
+            agent = Agent(fabric, listener, nics, own_nic, options, shared, tasks)
             tasks.start_soon(agent._listen)
             try:
                 yield agent

@@ -19,6 +19,7 @@ from .._util.describing import describe
 from .._util.interfaces import Host
 from .._util.layout import Spec
 from .._util.loop_thread import Call, LoopThread, seconds_in
+from .._util.secret import SecretArgument
 from ._agent import Agent, open_agent
 from ._loans.pins import Pinned
 from ._offer import DEFAULT_MAX_BYTES, Offer
@@ -286,6 +287,7 @@ def open_blocking_agent(
     host: Host | None,
     port: int = 0,
     *,
+    secret: SecretArgument = None,
     rails: RailNames = None,
     provider: str | None = None,
     options: Options | None = None,
@@ -296,7 +298,17 @@ def open_blocking_agent(
     Close it, or use it in a ``with`` block. One that is left open is closed when the program ends.
     By default it does not poll, which would take the GIL from the threads that compute.
     """
-    opener = bind(
-        open_agent, host, port, rails=rails, provider=provider, options=options, spin=spin
+    # A partial would show the secret in its repr.
+    return BlockingAgent(
+        LoopThread(
+            lambda: open_agent(
+                host,
+                port,
+                secret=secret,
+                rails=rails,
+                provider=provider,
+                options=options,
+                spin=spin,
+            )
+        )
     )
-    return BlockingAgent(LoopThread(opener))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from anyrdma._util.layout import Paging, Spec, Structure
 from anyrdma.transfer._arrays.spans import LONGEST_PIECE, size_of, split
 from anyrdma.transfer._protocol import wire as wire
+from anyrdma.transfer._protocol.proofs import Proofs, Purpose
 from anyrdma.transfer._protocol.wire import ProtocolError
 from anyrdma.transfer._rails.nics import pair_up
 
@@ -13,6 +14,7 @@ SPECS = [
     Spec(None, "uint8", (1 << 30,), 1 << 30, 1, "C"),
 ]
 SPANS = [(0, 0, 16), (1, 5, 1000)]
+HELLO = wire.encode_hello(bytes(wire.CHALLENGE_SIZE))
 NICS = [wire.NicTerms(1, True, 16), wire.NicTerms(2, False, 128)]
 OFFERS = [
     wire.OfferBody(b"header", Structure.NONE, [], None, {}),
@@ -26,7 +28,8 @@ OFFERS = [
 SEEDS = [
     b"\7" + wire.frame(kind, 1, body) + wire.frame(wire.DONE, 1)
     for kind, body in [
-        (wire.HELLO, wire.encode_hello(NICS)),
+        (wire.HELLO, HELLO),
+        (wire.PROOF, bytes(wire.PROOF_SIZE) + wire.encode_nics(NICS)),
         *((wire.OFFER, wire.encode_offer(offer)) for offer in OFFERS),
         (wire.WANT, wire.encode_want(1, 0, SPANS)),
         (wire.GRANT, wire.encode_grant(20, [(7, 4096, False), (8, 0, True)])),
@@ -63,8 +66,23 @@ def decoded(decode, *arguments):
 
 
 def check_hello(body: bytes) -> None:
-    if nics := decoded(wire.decode_hello, body):
-        assert wire.decode_hello(wire.encode_hello(nics)) == nics
+    """Whatever a peer says, even our own HELLO, our proof passes only at its end, for its use."""
+    with suppress(ProtocolError):
+        wire.check_hello(body)
+        assert len(body) >= len(HELLO)
+        ours = Proofs(b"key", HELLO, body, dials=True)
+        theirs = Proofs(b"key", body, HELLO, dials=False)
+        proof = ours.make(Purpose.STREAM, b"")
+        assert theirs.is_proven(Purpose.STREAM, b"", proof)
+        assert not theirs.is_proven(Purpose.CONNECT, b"", proof)
+        assert not ours.is_proven(Purpose.STREAM, b"", proof)
+
+
+def check_proof(body: bytes) -> None:
+    listed = body[wire.PROOF_SIZE :]
+    assert not Proofs(b"key", HELLO, HELLO, dials=False).is_proven(Purpose.STREAM, listed, body)
+    if nics := decoded(wire.decode_nics, listed):
+        assert wire.decode_nics(wire.encode_nics(nics)) == nics
         assert pair_up(NICS, nics) == [pair[::-1] for pair in pair_up(nics, NICS)]
 
 
@@ -92,6 +110,7 @@ def check_grant(body: bytes) -> None:
 
 CHECKS = {
     wire.HELLO: check_hello,
+    wire.PROOF: check_proof,
     wire.OFFER: check_offer,
     wire.WANT: check_want,
     wire.GRANT: check_grant,

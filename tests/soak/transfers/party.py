@@ -37,11 +37,18 @@ class Settings(NamedTuple):
     #: In seconds. A call that takes longer has hung.
     patience: float
 
-    def open_agent(self, end: int) -> AbstractAsyncContextManager[transfer.Agent]:
+    def open_agent(
+        self, end: int, secret: str = "soak"
+    ) -> AbstractAsyncContextManager[transfer.Agent]:
         long = 2 * self.patience
         options = anyrdma.Options(ack_timeout=0.25, retries=4, keepalive=long, connect_timeout=long)
         return transfer.open_agent(
-            self.host, rails=self.rails[end], provider=self.provider, options=options, spin=0
+            self.host,
+            secret=f"{secret} {self.seed}",
+            rails=self.rails[end],
+            provider=self.provider,
+            options=options,
+            spin=0,
         )
 
 

@@ -41,7 +41,7 @@ class Storm:
     def rarest(self) -> tuple[int, str]:
         """Return the count and the name of what has happened least, of all that has to."""
         events = ["read succeeded", "read was cancelled", "read WithdrawnError", "rail dropped"]
-        events += ["send succeeded", "send was cancelled", "send DeclinedError"]
+        events += ["send succeeded", "send was cancelled", "send DeclinedError", "outsider refused"]
         events += ["peer frozen", "peer killed"] * self.strangers
         events += ["cable pulled"] * bool(self.cables)
         return min((self.tally[event], event) for event in events)
@@ -59,6 +59,7 @@ class Storm:
                 parties.start_soon(party.run, agent, peer)
             async with anyio.create_task_group() as faults:
                 faults.start_soon(self._drop_rails, peers)
+                faults.start_soon(self._knock, near.port)
                 if self.strangers:
                     faults.start_soon(self._meet_strangers, near)
                 if self.cables:
@@ -86,6 +87,18 @@ class Storm:
             for party in self.pair:
                 await self._some_reads([party], 2 * self.settings.lanes)
             self.tally["rail dropped"] += await drop_a_rail(self.dice.choice(peers), self.dice)
+
+    async def _knock(self, port: int) -> None:
+        """Connect with another secret, while the transfers go on."""
+        async with self.settings.open_agent(1, "outsider") as outsider:
+            while not self.is_over:
+                try:
+                    await outsider.connect(self.settings.host, port)
+                except PermissionError:
+                    self.tally["outsider refused"] += 1
+                else:
+                    raise TransferError("an agent with another secret was admitted")
+                await self._some_reads(self.pair, 50)
 
     async def _pull_cables(self) -> None:
         def tc(action: str, *rest: str) -> None:

@@ -17,10 +17,12 @@ from ..._util.layout import Paging, Spec, Structure
 from ..._util.ties import Ties
 from .._arrays.spans import LONGEST_PIECE, MOST_SPANS, Place, Span
 
-VERSION: Final = 1
+VERSION: Final = 2
 MAGIC: Final = b"ARTR"
 #: The number of a HELLO says which end sent it, so that an echo does not pass for an agent.
 CONNECTED, ACCEPTED = 0, 1
+CHALLENGE_SIZE: Final = 32
+PROOF_SIZE: Final = 32
 
 LONGEST_HEADER: Final = 1 << 20
 LONGEST_OFFER: Final = 32 << 20
@@ -35,11 +37,13 @@ OFFER_COST: Final = 1024
 HELLO, OFFER, RETURN, WITHDRAW, WANT, GRANT, RELEASE, DONE, DECLINE, CONFIRM, JOIN, JOINING = range(
     1, 13
 )
+PROOF: Final = 13
 
 NO_AGENT: Final = "it is no transfer agent: it did not greet as one"
 
 FRAME: Final = Struct(">B3xIQ")
-_HELLO = Struct(">4sBB")
+# Version 1 counted its NICs in the last byte. It refuses a peer with none, and names the version.
+_HELLO = Struct(">4sBx")
 _NIC = Struct(">BBH")
 _OFFER = Struct(">BB?xIIIQ")
 _SPEC = Struct(">HHIBB")
@@ -54,6 +58,7 @@ TICKET: Final = Struct(">Q")
 #: The least and the most bytes that each kind of message has.
 _LENGTHS = {
     HELLO: (_HELLO.size, 4096),
+    PROOF: (PROOF_SIZE, 4096),
     OFFER: (_OFFER.size, LONGEST_OFFER),
     WANT: (_WANT.size + _SPAN.size, _WANT.size + MOST_SPANS * _SPAN.size),
     GRANT: (_GRANT.size + _PLACE.size, _GRANT.size + MOST_SPANS * _PLACE.size),
@@ -69,6 +74,10 @@ _MOST_DIMENSIONS = 64
 
 class ProtocolError(Exception):
     """The peer broke the protocol. Programs see it as the cause of a ``BrokenResourceError``."""
+
+
+class VersionError(ProtocolError):
+    """The peer is an agent, but too old."""
 
 
 class Network(enum.IntEnum):
@@ -136,19 +145,34 @@ def unpack_frame(data: bytes, start: int = 0) -> tuple[int, int, int]:
     return kind, length, number
 
 
-def encode_hello(nics: Sequence[NicTerms]) -> bytes:
-    return _HELLO.pack(MAGIC, VERSION, len(nics)) + b"".join(_NIC.pack(*nic) for nic in nics)
+def encode_hello(challenge: bytes) -> bytes:
+    return _HELLO.pack(MAGIC, VERSION) + challenge
 
 
-def decode_hello(body: bytes) -> list[NicTerms]:
+def check_hello(body: bytes) -> None:
     """A later version speaks this one to us, and may have put more at the end."""
     if len(body) < _HELLO.size or not body.startswith(MAGIC):
         raise ProtocolError(NO_AGENT)
-    _, version, count = _HELLO.unpack_from(body)
-    end = _HELLO.size + count * _NIC.size
-    if not version or not 0 < count <= MOST_NICS or len(body) < end:
-        raise ProtocolError(f"its greeting has version {version} and {count} NICs")
-    fields = _NIC.iter_unpack(body[_HELLO.size : end])
+    _, version = _HELLO.unpack_from(body)
+    if version < VERSION:
+        raise VersionError(
+            f"it speaks version {version} of the transfer protocol, which has no secret, and this "
+            f"agent version {VERSION}; upgrade anyrdma there"
+        )
+    if len(body) < _HELLO.size + CHALLENGE_SIZE:
+        raise ProtocolError(NO_AGENT)
+
+
+def encode_nics(nics: Sequence[NicTerms]) -> bytes:
+    return bytes([len(nics)]) + b"".join(_NIC.pack(*nic) for nic in nics)
+
+
+def decode_nics(body: bytes) -> list[NicTerms]:
+    count = int.from_bytes(body[:1])
+    end = 1 + count * _NIC.size
+    if not 0 < count <= MOST_NICS or len(body) < end:
+        raise ProtocolError(f"its greeting lists {count} NICs in {len(body)} bytes")
+    fields = _NIC.iter_unpack(body[1:end])
     return [NicTerms(network, bool(flags & 1), max(reads, 1)) for network, flags, reads in fields]
 
 

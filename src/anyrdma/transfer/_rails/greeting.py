@@ -1,14 +1,18 @@
-"""The first message each way, which settles the rails."""
+"""The first two messages each way, which prove the secret and settle the rails."""
 
 from __future__ import annotations
 
+import errno
+import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
 import anyio
 
 from ... import Options, RdmaStream, UnsupportedError
+from ..._util.secret import Secret
 from .._protocol import wire
+from .._protocol.proofs import Proofs, Purpose
 from .._protocol.wire import ProtocolError
 from .joining import Route
 from .nics import Nic, pair_up
@@ -18,15 +22,15 @@ _CANCEL_TIMEOUT = 0.5
 
 
 async def greet(
-    stream: RdmaStream, nics: Sequence[Nic], options: Options, *, dials: bool
+    stream: RdmaStream, nics: Sequence[Nic], options: Options, secret: Secret, *, dials: bool
 ) -> list[Route]:
-    """Swap greetings, and read nothing beyond the peer's."""
+    """Swap greetings, and read nothing beyond the peer's.
+
+    :raises PermissionError: if the secrets differ
+    """
     ours = [nic.terms for nic in nics]
-    own_end, other_end = (
-        (wire.CONNECTED, wire.ACCEPTED) if dials else (wire.ACCEPTED, wire.CONNECTED)
-    )
-    await stream.send(wire.frame(wire.HELLO, own_end, wire.encode_hello(ours)))
-    theirs = await _receive_hello(stream, other_end)
+    proofs, listed = await _prove(stream, secret, wire.encode_nics(ours), dials)
+    theirs = wire.decode_nics(listed)
     routes = [
         Route(
             nics[own],
@@ -35,6 +39,7 @@ async def greet(
             _rail_options(options, nics[own], theirs[peer]),
             out_of_band=not (ours[own].has_address and theirs[peer].has_address),
             dials=dials,
+            proofs=proofs,
         )
         for own, peer in pair_up(ours, theirs)
     ]
@@ -46,9 +51,39 @@ async def greet(
     return routes
 
 
-async def _receive_hello(stream: RdmaStream, end: int) -> list[wire.NicTerms]:
+async def _prove(
+    stream: RdmaStream, secret: Secret, nics: bytes, dials: bool
+) -> tuple[Proofs, bytes]:
+    """Return the stream's proofs, and the peer's list of NICs, once the peer has proven itself.
+
+    The end that connects goes first. So a stranger who connects learns nothing about the agent,
+    and gets no hash against which to try guesses.
+    """
+    own_end, other_end = (
+        (wire.CONNECTED, wire.ACCEPTED) if dials else (wire.ACCEPTED, wire.CONNECTED)
+    )
+    own_hello = wire.encode_hello(secrets.token_bytes(wire.CHALLENGE_SIZE))
+    await stream.send(wire.frame(wire.HELLO, own_end, own_hello))
+    hello = await _receive(stream, wire.HELLO, other_end)
+    wire.check_hello(hello)
+    proofs = Proofs(secret.key, own_hello, hello, dials=dials)
+    own_proof = proofs.make(Purpose.STREAM, nics) + nics
+    if dials:
+        await stream.send(wire.frame(wire.PROOF, own_end, own_proof))
+    proof = await _receive(stream, wire.PROOF, other_end)
+    listed = proof[wire.PROOF_SIZE :]
+    is_proven = proofs.is_proven(Purpose.STREAM, listed, proof)
+    if not dials:
+        answer = own_proof if is_proven else bytes(wire.PROOF_SIZE)
+        await stream.send(wire.frame(wire.PROOF, own_end, answer))
+    if not is_proven:
+        raise PermissionError(errno.EACCES, f"the secrets differ: {secret.advice}")
+    return proofs, listed
+
+
+async def _receive(stream: RdmaStream, kind: int, end: int) -> bytes:
     # Another kind of server may answer with less than a frame, and then wait.
-    if (start := await _receive_exactly(stream, 1))[0] != wire.HELLO:
+    if (start := await _receive_exactly(stream, 1))[0] != kind:
         raise ProtocolError(wire.NO_AGENT)
     start += await _receive_exactly(stream, wire.FRAME.size - 1)
     try:
@@ -57,7 +92,7 @@ async def _receive_hello(stream: RdmaStream, end: int) -> list[wire.NicTerms]:
         raise ProtocolError(wire.NO_AGENT) from None
     if number != end:
         raise ProtocolError(wire.NO_AGENT)
-    return wire.decode_hello(await _receive_exactly(stream, length))
+    return await _receive_exactly(stream, length)
 
 
 def _rail_options(options: Options, own: Nic, peer: wire.NicTerms) -> Options:

@@ -1,4 +1,9 @@
-"""Making a rail's connection. The two ends swap one greeting each over the header stream."""
+"""Making a rail's connection. The two ends swap one greeting each over the header stream.
+
+Each end proves the secret again, since a rail opens the agent's memory to whoever is at its other
+end. Through RDMA CM the proofs are the private data. Out of band nobody listens: a queue pair talks
+only to the endpoint that it is given, so the proofs come with the endpoints.
+"""
 
 from __future__ import annotations
 
@@ -13,9 +18,11 @@ import anyio
 from anyio.abc import SocketAttribute
 
 from ... import Connection, Domain, Endpoint, Fabric, Options, ReadWorkRequest, RemoteMemoryRegion
+from .._protocol.proofs import Proofs, Purpose
+from .._protocol.wire import PROOF_SIZE
 from .nics import Nic
 
-#: A token that shows who is calling, a port and an IP address.
+#: A challenge, a port and an IP address.
 _INVITATION = struct.Struct(">16sH16s")
 
 
@@ -30,6 +37,7 @@ class Route(NamedTuple):
     out_of_band: bool
     #: Connections go the way that the stream went, which a firewall has been seen to allow.
     dials: bool
+    proofs: Proofs
 
 
 async def join(
@@ -58,35 +66,52 @@ async def _shake_hands(
     swap: Callable[[bytes], Awaitable[bytes]],
     greeting: bytes | None,
 ) -> Connection:
-    nic = route.nic
+    nic, proofs = route.nic, route.proofs
+    if greeting is not None:
+        asker = _proven_endpoint(proofs, Purpose.JOIN, b"", greeting)
     prepared = await fabric.prepare_handshake(
         address=nic.address, device_port=nic.port, options=route.options, domain=domain
     )
     try:
         own = prepared.endpoint.to_bytes()
         if greeting is None:
-            await _probe(await prepared.handshake(Endpoint.from_bytes(await swap(own))))
+            request = proofs.make(Purpose.JOIN, own) + own
+            answerer = _proven_endpoint(proofs, Purpose.JOINING, request, await swap(request))
+            await _probe(await prepared.handshake(answerer))
         else:
             # The end that answers must be ready before its answer lets the other start.
-            await prepared.handshake(Endpoint.from_bytes(greeting))
-            await swap(own)
+            await prepared.handshake(asker)
+            await swap(proofs.make(Purpose.JOINING, greeting + own) + own)
     except BaseException:
         await anyio.aclose_forcefully(prepared)
         raise
     return prepared.connection
 
 
+def _proven_endpoint(proofs: Proofs, purpose: Purpose, request: bytes, greeting: bytes) -> Endpoint:
+    endpoint = greeting[PROOF_SIZE:]
+    _check(proofs, purpose, request + endpoint, greeting)
+    return Endpoint.from_bytes(endpoint)
+
+
+def _check(proofs: Proofs, purpose: Purpose, subject: bytes, data: bytes) -> None:
+    if not proofs.is_proven(purpose, subject, data):
+        raise PermissionError(errno.EACCES, "the rail's other end did not prove the secret")
+
+
 async def _dial(fabric: Fabric, domain: Domain, route: Route, invitation: bytes) -> Connection:
     if len(invitation) != _INVITATION.size:
         raise ValueError("the peer's invitation is malformed")
-    token, port, packed = _INVITATION.unpack(invitation)
+    _, port, packed = _INVITATION.unpack(invitation)
     address = ipaddress.IPv6Address(packed)
     host, source = str(address.ipv4_mapped or address), route.nic.address
     if source and "%" in source:
         host += source[source.index("%") :]
     outgoing = await fabric.prepare_connect(host, port, route.options, domain, local_host=source)
     try:
-        await _probe(await outgoing.connect(token))
+        connection = await outgoing.connect(route.proofs.make(Purpose.CONNECT, invitation))
+        _check(route.proofs, Purpose.ACCEPT, invitation, connection.peer_private_data)
+        await _probe(connection)
     except BaseException:
         await anyio.aclose_forcefully(outgoing)
         raise
@@ -101,15 +126,17 @@ async def _listen(
     packed = (
         ipaddress.IPv6Address(f"::ffff:{address}") if address.version == 4 else address
     ).packed
-    token, connection = secrets.token_bytes(16), None
+    proofs, connection = route.proofs, None
     try:
         async with await fabric.create_acceptor(address, 0, route.options, domain) as acceptor:
-            await swap(_INVITATION.pack(token, acceptor.extra(SocketAttribute.local_port), packed))
+            port = acceptor.extra(SocketAttribute.local_port)
+            invitation = _INVITATION.pack(secrets.token_bytes(16), port, packed)
+            await swap(invitation)
             with anyio.move_on_after(route.options.connect_timeout):
                 while connection is None:
                     incoming = await acceptor.next_incoming()
-                    if secrets.compare_digest(incoming.private_data[: len(token)], token):
-                        connection = await incoming.accept()
+                    if proofs.is_proven(Purpose.CONNECT, invitation, incoming.private_data):
+                        connection = await incoming.accept(proofs.make(Purpose.ACCEPT, invitation))
                     else:
                         await incoming.reject()
     except BaseException:
