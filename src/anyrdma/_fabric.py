@@ -15,7 +15,7 @@ from ._core.connections.connection import new_connection
 from ._core.connections.queue_pair import ManagedQueuePair
 from ._core.connections.settings import check_settings
 from ._core.memory.domain import Domain, home_of
-from ._core.running.runtime import Resource, Runtime, Stage, open_runtime
+from ._core.running.runtime import Runtime, Stage, open_runtime
 from ._core.setup.accepting import Acceptor
 from ._core.setup.addressing import (
     check_address,
@@ -194,14 +194,17 @@ class Fabric:
         return Domain(self._runtime, *await find_device(self._runtime, device, address))
 
     @contextmanager
-    def closing_first(self, resource: Resource, abort: Callable[[], None]) -> Iterator[None]:
-        """If the fabric ends during this block, await ``resource.aclose()`` before closing streams.
+    def closing_first(
+        self, aclose: Callable[[], Awaitable[None]], abort: Callable[[], None]
+    ) -> Iterator[None]:
+        """If the fabric ends during this block, await ``aclose()`` before closing its streams.
 
         That is for a layer that buffers what it writes to a stream, whose peer would otherwise see
         a clean end without those bytes.
 
         :param abort: called instead if the fabric is aborted, and also if ``aclose`` fails
         """
+        resource = _Buffer(aclose)
         self._runtime.own(resource, Stage.BUFFERS, abort)
         try:
             yield
@@ -210,6 +213,11 @@ class Fabric:
 
     def __repr__(self) -> str:
         return f"<Fabric ({'closed' if self._runtime.closed else self._runtime.provider})>"
+
+
+class _Buffer:
+    def __init__(self, aclose: Callable[[], Awaitable[None]]) -> None:
+        self.aclose = aclose
 
 
 class _Connectable(ByteStreamConnectable):

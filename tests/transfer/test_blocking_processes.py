@@ -146,3 +146,31 @@ def test_a_forked_child_is_refused_and_harms_nothing():
         assert peer.receive().header == b"the child's"
         assert offer.read().tobytes() == b"the parent's"
         assert_ends_silently(child)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("ending", ["pass", "raise KeyError"])
+def test_a_child_of_multiprocessing_closes_its_agent_as_a_program_does(ending):
+    code = f"""
+        import multiprocessing
+
+        def child():
+            own = transfer.open_blocking_agent(host, provider=provider).connect(host, int(port))
+            for number in range(100):
+                own.send(bytes([number]) * 100)
+            {ending}
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+    """
+    with transfer.open_blocking_agent("127.0.0.1", provider="soft") as agent:
+        arguments = ["-c", PRELUDE + dedent(code), "soft", "127.0.0.1", str(agent.port)]
+        with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL):
+            agent.accept(timeout=120)
+            peer, headers = agent.accept(timeout=120), []
+            end = anyio.EndOfStream if ending == "pass" else anyio.BrokenResourceError
+            with pytest.raises(end):  # noqa: PT012
+                for _ in range(101):
+                    headers.append(peer.receive(timeout=120).header)
+    assert len(headers) == 100 or ending != "pass"

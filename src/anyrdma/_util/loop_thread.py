@@ -22,6 +22,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
+from multiprocessing.util import Finalize
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -301,6 +302,7 @@ class LoopThread(Generic[_T]):
         #: Those that have been submitted, and have yet to end.
         self.calls: set[Call[Any]] = set()
         self.is_exiting = False
+        self._finalizer: Finalize[None] | None = None
         #: Whether it is too late to start a task, and whether every task has ended.
         self.has_stopped = self.has_ended = False
         #: The future whose locks the loop's thread is taking.
@@ -321,6 +323,8 @@ class LoopThread(Generic[_T]):
         try:
             _hasten(lambda: None, self._opened.wait)
             atexit.register(self._close_at_exit)
+            # multiprocessing ends a forked child without those handlers, but with its own.
+            self._finalizer = Finalize(None, self._close_at_exit, exitpriority=0)
         except BaseException:
             self.close(abort=True)
             raise
@@ -426,6 +430,8 @@ class LoopThread(Generic[_T]):
             self._is_joined = True
             self._thread.join()
         atexit.unregister(self._close_at_exit)
+        if self._finalizer is not None:
+            self._finalizer.cancel()
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -436,5 +442,6 @@ class LoopThread(Generic[_T]):
 
     def _close_at_exit(self) -> None:
         self.is_exiting = True
+        has_failed = not isinstance(sys.exception(), SystemExit | None)
         # A program that an exception has ended must not look to its peers as if it had finished.
-        self.close(abort=hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+        self.close(abort=has_failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")))

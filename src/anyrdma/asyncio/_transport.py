@@ -130,7 +130,11 @@ class Transport(transports._FlowControlMixin):
         task = asyncio.current_task()
         assert task is not None
         linger(task, self._close_at_exit)
-        with fabric.closing_first(self, self._abort_with_fabric) if fabric else nullcontext():
+        with (
+            fabric.closing_first(self._drain_and_close, self._abort_with_fabric)
+            if fabric
+            else nullcontext()
+        ):
             await self._run(release)
 
     async def _run(self, release: Callable[[], Awaitable[None]] | None) -> None:
@@ -262,7 +266,7 @@ class Transport(transports._FlowControlMixin):
         with as_if_running(self._loop):
             self._abort_scope.cancel()
 
-    async def aclose(self) -> None:
+    async def _drain_and_close(self) -> None:
         self.close()
         await self._ended.wait()
 

@@ -224,14 +224,19 @@ class FrameStream:
             with anyio.move_on_after(patience()) as waiting, suppress(BusyResourceError):
                 await self._stream.flush()
             if waiting.cancelled_caught:
-                logger.warning("gave up on %r, which has not taken the last messages", self._stream)
+                self._warn_of_loss()
                 await anyio.aclose_forcefully(self._stream)
         except asyncio.CancelledError:
-            with anyio.move_on_after(SHUTDOWN_TIMEOUT):
+            with anyio.move_on_after(SHUTDOWN_TIMEOUT) as waiting:
                 await self._stream.aclose()
+            if waiting.cancelled_caught:
+                self._warn_of_loss()
             raise
         finally:
             self._shared.flushing.discard(self._task)
+
+    def _warn_of_loss(self) -> None:
+        logger.warning("gave up on %r, which has not taken the last messages", self._stream)
 
     async def _read(self, tasks: TaskGroup) -> str:
         try:

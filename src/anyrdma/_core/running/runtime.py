@@ -6,7 +6,7 @@ import enum
 import time
 import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Protocol
 
@@ -32,7 +32,8 @@ _REMEDY = "open a fabric in each, or hand the call to its own loop with anyio.fr
 
 
 class Resource(Protocol):
-    async def aclose(self) -> None: ...
+    @property
+    def aclose(self) -> Callable[[], Awaitable[None]]: ...
 
 
 async def close_after_block(
