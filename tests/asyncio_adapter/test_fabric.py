@@ -4,6 +4,7 @@ import asyncio
 import gc
 import subprocess
 import sys
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -115,6 +116,28 @@ async def test_a_scoped_fabric_sends_what_its_transports_hold(rdma, target, clos
 
 
 @host
+@pytest.mark.parametrize("closes", [True, False])
+async def test_a_close_does_not_wait_for_a_peer_that_is_waiting_to_send(rdma, target, closes):
+    accepted = asyncio.Queue()
+    address = await rdma.serve(lambda *ends: accepted.put_nowait(ends))
+    _, near = await open_connection(*address, fabric=rdma.fabric)
+    reader, far = await accepted.get()
+    near.transport.pause_reading()
+    near.write(bytes(8 << 20))
+    far.write(bytes(8 << 20))
+    near.close()
+    if closes:
+        far.close()
+    # The end that closes first may cut the other short.
+    with suppress(ConnectionError):
+        await far.drain()
+    if not closes:
+        assert len(await reader.read()) == 8 << 20
+        far.close()
+    await asyncio.gather(near.wait_closed(), far.wait_closed(), return_exceptions=True)
+
+
+@host
 async def test_a_scoped_fabric_serves_too_and_ends_its_server(target):
     async with anyrdma.open_fabric(target.provider) as fabric:
         server = await start_server(greet, target.host, 0, fabric=fabric)
@@ -196,7 +219,10 @@ async def main():
 def test_a_program_can_end_with_everything_open(anyio_backend):
     result = run_program(LEAVES_EVERYTHING_OPEN, anyio_backend)
     # The one that was closed goes on sending, until its peer is aborted like the others.
-    assert result.stdout == "ConnectionAbortedError\n" * 3 + "ConnectionResetError\n"
+    assert sorted(result.stdout.split()) == [
+        *["ConnectionAbortedError"] * 3,
+        "ConnectionResetError",
+    ]
     (warning,) = result.stderr.splitlines()
     assert "dropped up to" in warning
 

@@ -7,6 +7,7 @@ import os
 import signal
 import struct
 import threading
+from contextlib import suppress
 
 import anyio
 import numpy
@@ -47,6 +48,23 @@ def no_collector():
     gc.disable()
     yield
     gc.enable()
+
+
+async def test_two_peers_that_close_with_headers_queued_do_not_wait_for_each_other(agents):
+    async def send(peer):
+        with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+            await peer.send(bytes(MIB))
+
+    async with agents() as ends:
+        peers = ends.sender, ends.receiver
+        with anyio.fail_after(30):
+            async with anyio.create_task_group() as tasks:
+                for peer in peers * 12:
+                    tasks.start_soon(send, peer)
+                for _ in range(3):
+                    await anyio.lowlevel.checkpoint()
+                for peer in peers:
+                    tasks.start_soon(peer.aclose)
 
 
 @pytest.mark.usefixtures("no_collector")

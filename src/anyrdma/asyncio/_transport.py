@@ -206,6 +206,7 @@ class Transport(transports._FlowControlMixin):
     def close(self) -> None:
         if not (self._closing or self._ended.is_set() or self._loop.is_closed()):
             self._watch_progress(-1, _LOOKS)
+            self._reading.set()
         self._closing = True
         self._wake.set()
 
@@ -346,6 +347,9 @@ class Transport(transports._FlowControlMixin):
                     self._held = await receive(_LARGEST_READ)
                 except anyio.EndOfStream:
                     at_end = True
+        # Input is discarded now, since the peer may read nothing more until it has sent its own.
+        while self._closing and self._unsent_size:
+            await receive(_LARGEST_READ)
 
     def _deliver(self) -> None:
         # This copies because receive_into would hold the protocol's buffer while it waits, and

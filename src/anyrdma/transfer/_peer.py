@@ -162,6 +162,7 @@ class Peer(AsyncResource):
                     session.rails.tasks.start_soon(session.headers.write)
                     with self._listening:
                         await self._listen()
+                    session.rails.tasks.start_soon(session.headers.discard_input)
                     with anyio.move_on_after(self._close_timeout) as flushing:
                         await session.headers.flush()
                     session.rails.tasks.cancel_scope.cancel()

@@ -220,7 +220,7 @@ class ManagedQueuePair(Dispatcher):
         self.reap()
 
     def give_up_closing(self) -> None:
-        """End, and say so in the log, since closing raises nothing."""
+        """End, and say so in the log, since closing does not always raise."""
         self.begin_closing()
         if not self.state.ended:
             self.runtime.peer_log.log(

@@ -70,6 +70,12 @@ class HeaderStream:
                 self._changes.notify()
         self.shut()
 
+    async def discard_input(self) -> None:
+        """Do so while messages are queued, or two ends that close would wait for each other."""
+        with suppress(anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            while self._written < self._posted and not self._is_shut:
+                await self.stream.receive()
+
     def shut(self) -> None:
         self._is_shut = True
         self._outbox.clear()
