@@ -91,7 +91,8 @@ async def test_a_close_that_is_cut_short_aborts(rdma, target, how):
     elif how == "cancel scope":
         await anyio.aclose_forcefully(fabric)
     else:
-        await fabric.aclose()
+        with pytest.raises(anyio.BrokenResourceError, match="close_timeout"):
+            await fabric.aclose()
     assert "closed" in repr(fabric)
     timed_out = pytest.raises(TimeoutError, match="close_timeout")
     aborted = pytest.raises(ConnectionAbortedError, match="fabric is closed")

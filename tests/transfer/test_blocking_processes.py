@@ -1,5 +1,6 @@
 """The blocking agent in a program of its own: Ctrl-C, the program's end, and fork."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -174,3 +175,21 @@ def test_a_child_of_multiprocessing_closes_its_agent_as_a_program_does(ending):
                 for _ in range(101):
                     headers.append(peer.receive(timeout=120).header)
     assert len(headers) == 100 or ending != "pass"
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("closer", ["peer", "agent"])
+def test_closing_raises_if_a_peer_was_killed_with_headers_unsent(closer):
+    def lose():
+        with program("threading.Event().wait()") as (child, peer):
+            child.send_signal(signal.SIGSTOP)
+            os.waitpid(child.pid, os.WUNTRACED)
+            for _ in range(100):
+                peer.send(bytes(100))
+            child.kill()
+            child.wait()
+            if closer == "peer":
+                peer.close()
+
+    with pytest.raises(anyio.BrokenResourceError, match=r"all that was sent"):
+        lose()

@@ -48,6 +48,8 @@ class StreamStatistics:
     #: The messages that may still be sent. It stays below two only if the network or the peer's
     #: event loop is slow.
     send_slots: int
+    #: The bytes that ``send`` has taken, and that wait here for the peer to have room.
+    bytes_unsent: int
 
 
 @final
@@ -186,6 +188,7 @@ class RdmaStream(ByteStream):
             input_ended=self._driver.input_ended,
             send_window=protocol.window,
             send_slots=protocol.slots,
+            bytes_unsent=protocol.unsent,
         )
 
     async def __aexit__(

@@ -67,6 +67,8 @@ class Transport(transports._FlowControlMixin):
         self._tls: Session | None = None
         self._close_timeout = (options or Options()).close_timeout
 
+        #: Why data that was written before ``close`` may not have arrived.
+        self._loss: str | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._reader: asyncio.Task[None] | None = None
         #: Received, but not yet given to the protocol.
@@ -149,7 +151,7 @@ class Transport(transports._FlowControlMixin):
                 else:
                     if self._tls is not None:
                         await self._tls.shut_down()
-                    await self._raw.aclose()
+                    await self._close_stream()
         except Exception as error:
             self._fail(error)
         except asyncio.CancelledError:
@@ -163,6 +165,13 @@ class Transport(transports._FlowControlMixin):
                     await release()
             finally:
                 self._end()
+
+    async def _close_stream(self) -> None:
+        try:
+            await self._raw.aclose()
+        except BrokenResourceError as error:
+            self._loss = str(error)
+            raise
 
     def _end(self) -> None:
         self._ended.set()
@@ -261,6 +270,7 @@ class Transport(transports._FlowControlMixin):
             if self._closing and self._unsent_size and error is not None:
                 # A program seldom waits for a transport that it has closed.
                 logger.warning("%r dropped up to %d bytes: %s", self, self._unsent_size, error)
+                self._loss = None if isinstance(error, BrokenPipeError) else str(error)
         self._aborted = self._resets = self._closing = True
         self._unsent.clear()
         self._unsent_size = 0
@@ -270,6 +280,8 @@ class Transport(transports._FlowControlMixin):
     async def _drain_and_close(self) -> None:
         self.close()
         await self._ended.wait()
+        if self._loss is not None:
+            raise BrokenResourceError(f"a transport could not send all its data: {self._loss}")
 
     def _abort_with_fabric(self) -> None:
         self._fail(fabric_closed())

@@ -77,6 +77,8 @@ class Agent:
         self._devices = Devices(fabric)
         self._pins = Pins()
         self._peers: set[Peer] = set()
+        #: A peer that was lost with headers unsent.
+        self._lost: Peer | None = None
         #: Peers that have greeted. Nothing more is read from them until they are accepted.
         self._arrived: deque[Peer] = deque()
         self._arrivals = Signal()
@@ -223,6 +225,11 @@ class Agent:
                 await peer._run()
             finally:
                 self._peers.discard(peer)
+                # One is enough for the agent's block to raise, and more could add up for ever.
+                if peer._has_unreported_loss and not (
+                    self._lost and self._lost._has_unreported_loss
+                ):
+                    self._lost = peer
 
         self._peers.add(peer)
         self._tasks.start_soon(run)
@@ -328,7 +335,7 @@ async def open_agent(
             try:
                 yield agent
                 agent._close()
-                await close_all(agent._peers)
+                await close_all(filter(None, [*agent._peers, agent._lost]))
             finally:
                 # This comes first, so that peers which are still open are aborted and not closed.
                 tasks.cancel_scope.cancel()

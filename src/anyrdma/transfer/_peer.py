@@ -126,7 +126,7 @@ class Peer(AsyncResource):
                 self._living.cancel()
                 raise
         loss, self._loss = self._loss, None
-        if loss is not None:
+        if loss is not None and not self._session.has_reported:
             raise loss
 
     async def __aexit__(
@@ -168,10 +168,13 @@ class Peer(AsyncResource):
                     session.rails.tasks.cancel_scope.cancel()
                 if flushing.cancelled_caught:
                     raise anyio.BrokenResourceError(
-                        f"the peer at {session.name} took nothing for Options.close_timeout"
+                        f"the peer at {session.name} did not take all within Options.close_timeout"
                     )
                 await session.rails.aclose()
                 await session.headers.stream.aclose()
+                self._note_unsent()
+            if session.cause is not None:
+                self._note_unsent()
         except anyio.BrokenResourceError as error:
             self._loss = error.with_traceback(None)
         except Exception as error:
@@ -188,6 +191,17 @@ class Peer(AsyncResource):
                     await anyio.aclose_forcefully(session.headers.stream)
             finally:
                 self._finished.set()
+
+    def _note_unsent(self) -> None:
+        """Record a loss if the stream has ended with headers still in it."""
+        if self._session.headers.stream.statistics().bytes_unsent:
+            self._loss = anyio.BrokenResourceError(
+                f"the peer at {self._session.name} was lost before it had all that was sent"
+            )
+
+    @property
+    def _has_unreported_loss(self) -> bool:
+        return self._loss is not None and not self._session.has_reported
 
     async def _listen(self) -> None:
         headers, deframer = self._session.headers, wire.Deframer()

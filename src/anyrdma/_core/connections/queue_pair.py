@@ -226,9 +226,8 @@ class ManagedQueuePair(Dispatcher):
             self.runtime.peer_log.log(
                 WARNING,
                 "aborted the connection with %s, which did not confirm the last data within "
-                "Options.close_timeout (%g s)",
+                "Options.close_timeout, or the 10 s that a stream gives if its peer has it all",
                 self.remote_address,
-                self.options.close_timeout,
             )
             self.end()
 

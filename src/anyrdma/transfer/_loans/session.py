@@ -34,6 +34,8 @@ class Session:
         self.name = name
         self.owner = Owner()
         self.has_ended = False
+        #: Whether a call has raised because the peer was lost.
+        self.has_reported = False
         #: Whether this end has closed it.
         self.is_closed = False
         #: Why it ended, unless either end closed it.
@@ -45,6 +47,7 @@ class Session:
             return anyio.ClosedResourceError("the peer has been closed")
         if self.cause is None:
             return anyio.BrokenResourceError(f"the peer at {self.name} has disconnected")
+        self.has_reported = True
         error = anyio.BrokenResourceError(f"the peer at {self.name} was lost: {self.cause}")
         error.__cause__ = self.cause
         return error
