@@ -3,6 +3,7 @@
 The sender's clock runs fast, so that a reader can be busy for minutes.
 """
 
+import errno
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -13,6 +14,7 @@ import trio
 import trio.testing
 from anyio import BrokenResourceError
 from anyio.abc import SocketAttribute
+from stream_helpers import open_pair
 
 import anyrdma
 from anyrdma import transfer
@@ -139,3 +141,19 @@ def test_a_reader_that_never_reads_is_given_up_with_an_error_at_both_ends(target
 def test_a_close_with_nothing_to_deliver_is_brief_and_raises_nothing(target):
     with busy_reader(target, "stream") as reader:
         assert send_and_close(target, reader, "stream", [], busy_for=300) < 30
+
+
+@pytest.mark.anyio
+async def test_closing_raises_if_the_link_failed_with_a_message_on_its_way(target, strict):
+    async with open_pair(target) as (near, far):
+        await near.send(b"arrives")
+        assert await far.receive() == b"arrives"
+        strict.cable.hold()
+        await near.send(b"does not")
+        near._qp.queue.error = OSError(errno.ENETDOWN, "the port went down")
+        near._qp.queue.halt()
+        strict.cable.release()
+        with pytest.raises(BrokenResourceError, match=r"may not have got .*went down"):
+            await near.aclose()
+        with pytest.raises(BrokenResourceError):
+            await far.receive()

@@ -59,7 +59,7 @@ class StreamDriver(Traffic):
         send_queue = SendQueue(qp)
         self.connection = Connection(qp, send_queue.reserve(qp.options.send_depth))
         self._probes = send_queue.reserve(KEEPALIVE_DEPTH, quiet=True)
-        messages = send_queue.reserve(MESSAGE_DEPTH, quiet=True)
+        self._messages = messages = send_queue.reserve(MESSAGE_DEPTH, quiet=True)
         messages.on_room = self.on_room
 
         region = register_until_end(qp, sizes.first_memory)
@@ -205,7 +205,8 @@ class StreamDriver(Traffic):
             return f"it took nothing for Options.close_timeout ({qp.options.close_timeout:g} s)"
         # One that read it all and then hung up has confirmed nothing either, and is no loss.
         has_hung_up = qp.cause is None or getattr(qp.cause, "errno", None) in _HANGING_UP
-        return None if has_hung_up and not protocol.unsent else qp.reason
+        was_cut_off = not has_hung_up and self._messages.has_lost_requests()
+        return qp.reason if protocol.unsent or was_cut_off else None
 
     def abort(self) -> None:
         try:

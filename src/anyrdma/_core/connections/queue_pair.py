@@ -21,7 +21,7 @@ from ..._util.signals import WaitingLine
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime, Stage
-from .dispatching import Dispatcher
+from .dispatching import Dispatcher, Handler
 from .settings import queue_shape
 from .states import TRANSITIONS, State, Trigger
 
@@ -79,6 +79,8 @@ class ManagedQueuePair(Dispatcher):
         self.cause: BaseException | None = None
         #: The id of the request whose failure is the cause.
         self.failed_id: int | None = None
+        #: The handlers of the requests that failed or were flushed. An unsignalled one has None.
+        self.unserved: frozenset[Handler | None] = frozenset()
         self._waiters = waiters = WaitingLine()
         self._observers: list[Observer] = [lambda state: waiters.notify_all()]
         self._was_established = False
@@ -126,6 +128,8 @@ class ManagedQueuePair(Dispatcher):
     def _note_failure(self, completion: Completion) -> None:
         wr_id, code, vendor_error, _, _ = completion
         status = WorkStatus(code)
+        if (handler := self.expected.get(wr_id)) not in self.unserved:
+            self.unserved |= {handler}
         if status is WorkStatus.WR_FLUSH_ERR:
             # A flush only shows that something else went wrong, so it is never the cause.
             self._advance(Trigger.FLUSH)

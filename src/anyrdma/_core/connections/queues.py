@@ -119,6 +119,10 @@ class Reservation(Queue):
         self._waiting = waiting
         self._qp.waiting_senders += 1 if waiting else -1
 
+    def has_lost_requests(self) -> bool:
+        """Say whether one failed or was flushed. Only one client may post unsignalled ones."""
+        return not self._qp.unserved.isdisjoint((None, self._on_completion))
+
     def seek_room(self) -> bool:
         """Reap, and say whether that brought anything. If not, ``on_room`` is sure to follow."""
         qp = self._qp
