@@ -146,15 +146,17 @@ async def test_numpy_scalars_are_numbers(pair, target, needs_immediates, number)
         data = bytes(range(200)) * 2
         far = await b.register(bytearray(data), READ_WRITE)
         near, offsets = await a.register(bytearray(400)), [number(100), number(0)] * 2
-        await a.read_pages_into(near, far.remote, offsets, number(100))
+        # Offsets are refused in a dtype that cannot reach a region's last page.
+        small, pages = await a.register(bytearray(200)), far.remote.sub_region(0, 200)
+        await a.read_pages_into(near, pages, offsets, number(100))
         assert near.buffer == (data[100:200] + data[:100]) * 2
-        await a.execute(a.read_batch(near, offsets, far.remote, offsets, number(100)))
-        await a.execute(a.write_batch(near, offsets, far.remote, offsets, number(100)))
-        assert near.buffer[:200] == data[:200]
+        await a.execute(a.read_batch(small, offsets, pages, offsets, number(100)))
+        await a.execute(a.write_batch(small, offsets, pages, offsets, number(100)))
+        assert small.buffer == data[:200]
 
         await a.send(near.gather(number(100), number(100)), number(7))
         await a.write(b"x", far.remote.sub_region(number(100), number(100)), number(8))
-        assert await b.receive() == Message(data[100:200], 7)
+        assert await b.receive() == Message(data[:100], 7)
         assert await b.receive() == Message(b"", 8, True)
 
         if not target.has_atomics:

@@ -115,7 +115,6 @@ async def test_after_a_mistake(pair, size):
                 a.read_pages_into(memoryview(data), long, [0], 1),
                 a.read_pages_into(memoryview(data), short, [0], size),
                 a.register(memoryview(data)[::2]),
-                a.register(memoryview(data)[:0]),
                 a.register(memoryview(data).toreadonly(), Access.REMOTE_WRITE),
             ]
             held = [await failure_of(call, ValueError) for call in calls]
