@@ -4,9 +4,9 @@ import anyio
 import numpy
 import pytest
 from cancel_points import METHODS, Cut, cancelling_by
-from group_helpers import SOFT, on_all_ranks, run_ranks
+from group_helpers import SOFT, Store, on_all_ranks, run_ranks
 
-from anyrdma.group import GroupError
+from anyrdma.group import GroupError, open_group
 
 pytestmark = pytest.mark.anyio
 
@@ -41,6 +41,45 @@ async def test_a_rank_that_leaves_early_is_named(culprit):
     outcomes = await run_ranks(SOFT, 4, body)
     assert outcomes.pop(culprit) is None
     assert_all_name(outcomes, [culprit], "left the group without calling barrier()")
+
+
+@pytest.mark.parametrize(
+    ("mishap", "ranks", "words"),
+    [
+        ("raises", [30], "group 'g': rank 30 raised KeyError"),
+        ("leaves", [30], "group 'g': rank 30 left the group without calling barrier() on the"),
+        ("hangs", [30], "rank 30 did not call barrier() on the subgroup of ranks 30, 20 in time"),
+        ("differs", [20, 30], "group 'g': ranks 20 and 30 disagree: rank 20 called barrier() on"),
+    ],
+)
+async def test_errors_give_global_ranks_and_the_group(mishap, ranks, words):
+    async def body(group):
+        if group.rank == 2 and mishap != "differs":
+            if mishap == "raises":
+                raise KeyError
+            return await group.wait_broken() if mishap == "hangs" else None
+        if pair := await group.subgroup([2, 1]):
+            pair.timeout = 0.1 if mishap == "hangs" else None
+            await (pair.all_reduce(numpy.zeros(1)) if group.rank == 2 else pair.barrier())
+        return await group.wait_broken()
+
+    outcomes = await run_ranks(SOFT, 3, body, name="g", ranks=[10, 20, 30])
+    assert_all_name(outcomes[:2], ranks, words)
+
+
+@pytest.mark.parametrize(("rank", "missing"), [(0, 3), (1, 1)])
+async def test_errors_of_meeting_give_global_ranks_and_the_group(rank, missing):
+    keywords = {"host": "127.0.0.1", "provider": "soft", "store": Store(), "timeout": 0.1}
+    with pytest.raises(GroupError) as caught:
+        async with open_group(rank, 2, name="g", ranks=[1, 3], **keywords):
+            pass
+    assert_all_name([caught.value], [missing], f"group 'g': rank {missing} did not join")
+
+
+@pytest.mark.parametrize("ranks", [[1], [1, 1], [1, 2, 3]])
+async def test_global_ranks_are_checked(ranks):
+    for outcome in await run_ranks(SOFT, 2, None, ranks=ranks):
+        assert "ranks must be 2 different numbers" in str(outcome)
 
 
 async def test_a_rank_that_has_finished_hears_at_its_next_call():

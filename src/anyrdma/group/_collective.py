@@ -23,7 +23,6 @@ from ..transfer import DeclinedError, Offer, WithdrawnError
 from . import _wire as wire
 from ._node import Node
 from ._operands import clear_traceback, letting_go
-from ._wire import Failure
 
 #: Host memory as bytes, or else a list of anything that a transfer takes.
 Data: TypeAlias = memoryview | list[Any]
@@ -72,13 +71,14 @@ class Contexts:
             (one, first), (other, second) = sorted(
                 [(self.node.rank, own), (sender, step.signature)]
             )
-            self.node.fail(
-                Failure(
-                    f"ranks {one} and {other} disagree: rank {one} called {_text(first)}, and "
-                    f"rank {other} {_text(second)}",
-                    (one, other),
-                )
-            )
+            names = self.node.names
+            calls = f"rank {names[one]} called {_text(first)}, and rank {names[other]}"
+            self.fail_for_disagreement(sender, f"{calls} {_text(second)}")
+
+    def fail_for_disagreement(self, rank: int, how: str) -> None:
+        names, (one, other) = self.node.names, sorted([self.node.rank, rank])
+        message = f"ranks {names[one]} and {names[other]} disagree: {how}"
+        self.node.fail(names.failure(message, one, other))
 
     def _on_step(self, sender: int, step: wire.Step, offer: Offer) -> None:
         context, node = self.get(step.context), self.node
@@ -95,10 +95,8 @@ class Contexts:
                 if current is not None:
                     current.blame_others()
             else:
-                call = _text(step.signature)
-                node.fail(
-                    Failure(f"rank {node.rank} did not call {call} in time", (node.rank,), True)
-                )
+                what = f"did not call {_text(step.signature)} in time"
+                node.fail(node.names.blame(node.rank, what, is_timeout=True))
         elif not has_begun or (current is not None and step.kind == wire.DATA):
             messages = context.inbox.setdefault(step.number, {})
             key = sender, step.tag if step.kind == wire.DATA else None
@@ -180,7 +178,7 @@ class Collective:
                 error = error.exceptions[0]
             cancelled = isinstance(error, anyio.get_cancelled_exc_class())
             how = "was cancelled" if cancelled else f"raised {error!r}"
-            node.fail(Failure(f"rank {node.rank} {how} in {_text(self._signature)}", (node.rank,)))
+            node.fail(node.names.blame(node.rank, f"{how} in {_text(self._signature)}"))
             if not isinstance(error, Exception):
                 raise
             try:
@@ -199,8 +197,8 @@ class Collective:
     def check_departures(self) -> None:
         for rank, counts in self._node.departures.items():
             if counts.get(self._context.name.hex(), 0) <= self._number and rank in self._members:
-                message = f"rank {rank} left the group without calling {_text(self._signature)}"
-                self._node.fail(Failure(message, (rank,)))
+                what = f"left the group without calling {_text(self._signature)}"
+                self._node.fail(self._node.names.blame(rank, what))
 
     def _header(self, kind: int, tag: int, payload: bytes | memoryview = b"") -> bytes:
         return wire.encode_step(
@@ -230,10 +228,9 @@ class Collective:
         self._node.taken(member)
         step, offer = message
         if isinstance(data, memoryview) and len(data) != (sent := len(step.payload) + offer.nbytes):
-            ranks = member, self._node.rank
-            call = _text(self._signature)
-            text = f"in {call}, rank {member} sent {sent} bytes where {len(data)} were expected"
-            self._node.fail(Failure(f"ranks {min(ranks)} and {max(ranks)} disagree: {text}", ranks))
+            call, sender = _text(self._signature), self._node.names[member]
+            text = f"in {call}, rank {sender} sent {sent} bytes where {len(data)} were expected"
+            self._contexts.fail_for_disagreement(member, text)
             await anyio.sleep_forever()
         try:
             if is_short(data):
@@ -257,7 +254,8 @@ class Collective:
         await anyio.lowlevel.checkpoint_if_cancelled()
 
     async def _give_up(self, member: int, error: Exception) -> None:
-        await self._node.blame(member, f"was lost to rank {self._node.rank}: {error}")
+        node = self._node
+        await node.blame(member, f"was lost to rank {node.names[node.rank]}: {error}")
         # The failure has cancelled this collective.
         await anyio.sleep_forever()
 
@@ -299,8 +297,8 @@ class Collective:
         silent = [member for member in self._awaited if member not in self.present]
         if silent or (self._awaited and rounds >= _ROUNDS):
             member, call = (silent or self._awaited)[0], _text(self._signature)
-            message = f"rank {member} has been silent in {call} for over {self._patience:g} s"
-            self._node.fail(Failure(message, (member,), True))
+            what = f"has been silent in {call} for over {self._patience:g} s"
+            self._node.fail(self._node.names.blame(member, what, is_timeout=True))
         else:
             self._count_down(_ROUND, partial(self._judge, rounds + 1))
 

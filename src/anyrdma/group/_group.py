@@ -38,12 +38,15 @@ from ._operands import (
     summary,
     tensors_in,
 )
-from ._wire import LONGEST_INLINE, Failure, GroupError
+from ._rendezvous import name_ranks
+from ._wire import LONGEST_INLINE, GroupError
 
 #: Up to this many bytes, fewer steps matter more than fewer bytes.
 _LONGEST_BY_TREE = 256 << 10
 #: A broadcast's chunks are between these sizes, and as many as four for each rank.
 _SHORTEST_CHUNK, _LONGEST_CHUNK, _CHUNKS_PER_RANK = 256 << 10, 16 << 20, 4
+#: A subgroup's name travels in each of its messages.
+_LONGEST_NAME = 200
 
 
 @final
@@ -56,8 +59,15 @@ class Group:
     """
 
     def __init__(
-        self, contexts: Contexts, name: bytes, members: Sequence[int], timeout: float
+        self,
+        contexts: Contexts,
+        name: bytes,
+        members: Sequence[int],
+        timeout: float,
+        where: str = "",
     ) -> None:
+        #: Ends each signature, so that even a rank that has not made this subgroup can name it.
+        self._where = where
         self._contexts = contexts
         self._context = contexts.get(name)
         self._node = contexts.node
@@ -118,13 +128,16 @@ class Group:
         except GroupError:
             raise
         except (ConnectionError, TimeoutError, anyio.BrokenResourceError) as error:
-            message = f"rank {member} cannot be reached: {str(error) or 'it does not answer'}"
-            raise Failure(message, (member,), isinstance(error, TimeoutError)).error() from error
+            what = f"cannot be reached{self._where}: {str(error) or 'it does not answer'}"
+            is_timeout = isinstance(error, TimeoutError)
+            raise self._node.names.blame(member, what, is_timeout=is_timeout).error() from error
 
-    async def subgroup(self, ranks: Iterable[int]) -> Group | None:
+    async def subgroup(self, ranks: Iterable[int], *, name: str | None = None) -> Group | None:
         """Return the group of these ranks, in this order, or ``None`` to a rank outside it.
 
         Its members all call this, and others may. It ends, and breaks, with the group.
+
+        :param name: what errors call it, alike on all its members. The default lists their ranks.
         """
         chosen = tuple(self._checked_rank("ranks", rank) for rank in ranks)
         if len(set(chosen)) != len(chosen):
@@ -135,8 +148,11 @@ class Group:
             return None
         self._subgroups[chosen] += 1
         source = f"{self._context.name.hex()} {self._subgroups[chosen]} {list(chosen)}"
-        name = hashlib.blake2b(source.encode(), digest_size=8).digest()
-        return Group(self._contexts, name, [self._members[each] for each in chosen], self._timeout)
+        context = hashlib.blake2b(source.encode(), digest_size=8).digest()
+        members = [self._members[each] for each in chosen]
+        numbers = [self._node.names[member] for member in members]
+        label = f"of {name_ranks(numbers)}" if name is None else repr(name)[:_LONGEST_NAME]
+        return Group(self._contexts, context, members, self._timeout, f" on the subgroup {label}")
 
     async def barrier(self) -> None:
         """Return once every rank has called this."""
@@ -301,7 +317,12 @@ class Group:
         filled: Sequence[Tensor] = (),
     ) -> None:
         collective = Collective(
-            self._contexts, self._context, self._members, self._rank, call, self._timeout
+            self._contexts,
+            self._context,
+            self._members,
+            self._rank,
+            call + self._where,
+            self._timeout,
         )
         mark_written(filled)
         try:

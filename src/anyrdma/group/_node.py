@@ -19,7 +19,7 @@ from .._util.signals import Signal
 from ..transfer import Agent, Offer, Peer
 from . import _wire as wire
 from ._rendezvous import Meeting, refuse_join
-from ._wire import Failure
+from ._wire import Failure, Names
 
 #: In seconds. A rank that fails drops its links, so the news of why gets this long to arrive.
 _NEWS_DELAY = 0.5
@@ -33,8 +33,11 @@ class Node:
     #: Hears when the group breaks, or a rank leaves.
     on_news: Callable[[], None]
 
-    def __init__(self, agent: Agent, rank: int, meeting: Meeting, tasks: TaskGroup) -> None:
+    def __init__(
+        self, agent: Agent, rank: int, names: Names, meeting: Meeting, tasks: TaskGroup
+    ) -> None:
         self.rank = rank
+        self.names = names
         self.tasks = tasks
         self.failure: Failure | None = None
         self.is_closed = False
@@ -75,13 +78,13 @@ class Node:
     async def blame(self, rank: int, what: str) -> None:
         """Break the group because of ``rank``, unless news of an earlier cause comes first."""
         await self._wait_for_news(lambda: self.failure is not None)
-        self.fail(Failure(f"rank {rank} {what}", (rank,)))
+        self.fail(self.names.blame(rank, what))
 
     async def _blame_unless_left(self, rank: int, what: str) -> None:
         """As :meth:`blame`, when no collective awaits the rank, which was thus free to leave."""
         await self._wait_for_news(lambda: self.failure is not None or rank in self.departures)
         if rank not in self.departures:
-            self.fail(Failure(f"rank {rank} {what}", (rank,)))
+            self.fail(self.names.blame(rank, what))
 
     async def _wait_for_news(self, has_come: Callable[[], bool]) -> None:
         with anyio.move_on_after(_NEWS_DELAY):
@@ -142,7 +145,7 @@ class Node:
             # The news may have overtaken a link on which the rank sent its last messages.
             await self._wait_for_news(lambda: rank in self._own_links)
             if rank not in self._own_links:
-                raise Failure(f"rank {rank} has left the group", (rank,)).error()
+                raise self.names.blame(rank, "has left the group").error()
         return self._own_links[rank]
 
     async def _dial_own(self, rank: int) -> None:
@@ -158,7 +161,8 @@ class Node:
         try:
             await self._dial_own(rank)
         except (OSError, anyio.BrokenResourceError) as error:
-            await self._blame_unless_left(rank, f"cannot be reached from rank {self.rank}: {error}")
+            what = f"cannot be reached from rank {self.names[self.rank]}: {error}"
+            await self._blame_unless_left(rank, what)
 
     async def _connect(self, rank: int) -> Peer:
         """Try until the rank answers, which it cannot while it computes on its event loop.
@@ -193,7 +197,7 @@ class Node:
             if (
                 kind == "join"
                 and not may_be_next
-                and (failure := refuse_join(notice, size, range(size)))
+                and (failure := refuse_join(notice, size, range(size), self.names))
             ):
                 await link.send(wire.encode_failure(failure))
             elif kind == "link" and 0 <= rank < size:
@@ -223,7 +227,9 @@ class Node:
         except anyio.ClosedResourceError:
             pass
         except (ValueError, TypeError, LookupError) as error:
-            self.fail(Failure(f"rank {rank} sent rank {self.rank} nonsense: {error}", (rank,)))
+            self.fail(
+                self.names.blame(rank, f"sent rank {self.names[self.rank]} nonsense: {error}")
+            )
 
     def taken(self, rank: int) -> None:
         self.early[rank] -= 1

@@ -21,7 +21,7 @@ from ._group import Group, checked_timeout
 from ._node import Node
 from ._rendezvous import Meeting, Store, host_meeting, join_meeting
 from ._secret import group_secret
-from ._wire import Failure
+from ._wire import Names
 
 #: In seconds. A rank that fails has this long to tell the others why.
 _FAILURE_NOTICE_TIMEOUT = 1.0
@@ -38,6 +38,8 @@ async def open_group(
     port: int | None = None,
     store: Store | None = None,
     timeout: float | None = 600,  # noqa: ASYNC109 (it limits silence, not the call)
+    name: str | None = None,
+    ranks: Iterable[int] | None = None,
     secret: SecretArgument = None,
     rails: Host | Iterable[Host] | None = None,
     provider: str | None = None,
@@ -54,10 +56,13 @@ async def open_group(
     :param store: anything with ``set(key, value)`` and ``get(key)``, to carry rank 0's address
         and a fresh secret
     :param timeout: how many seconds to wait for a rank that is missing or silent
+    :param name: what errors call the group, for a program that has several
+    :param ranks: each rank's global number, by which errors name it. Calls still take ranks from 0.
     :raises GroupError: if a rank is missing, has joined twice, or differs in size or secret
     """
     rank, size = launcher.rank_and_size(rank, size)
     patience = checked_timeout(timeout)
+    names = Names(name, ranks, size)
     name = launcher.first_host() if host is None else str(host)
     if size == 1:
         name, port, store = name or "127.0.0.1", 0, None
@@ -97,19 +102,24 @@ async def open_group(
         except OSError as error:
             if rank or error.errno != errno.EADDRINUSE:
                 raise
-            message = f"rank 0's port, {port}, is in use: by a second rank 0, or another program"
-            raise Failure(message, (0,)).error() from error
+            message = (
+                f"rank {names[0]}'s port, {port}, is in use: by a second rank {names[0]}, or "
+                "another program"
+            )
+            raise names.failure(message, 0).error() from error
         own = own_host, agent.port
         if size == 1:
             meeting = Meeting([own], {})
         elif rank == 0:
-            meeting = await host_meeting(agent, shared, size, own, store, patience)
+            meeting = await host_meeting(agent, shared, size, own, store, patience, names)
         else:
             first = (name, port) if store is None else None
-            meeting = await join_meeting(agent, shared, rank, size, own, first, store, patience)
+            meeting = await join_meeting(
+                agent, shared, rank, size, own, first, store, patience, names
+            )
 
         async with background_tasks() as tasks:
-            contexts = Contexts(node := Node(agent, rank, meeting, tasks))
+            contexts = Contexts(node := Node(agent, rank, names, meeting, tasks))
             node.start()
             tasks.start_soon(contexts.timers.run)
             try:
@@ -119,7 +129,7 @@ async def open_group(
                 node.changes.notify()
                 raise
             except BaseException as error:
-                node.fail(Failure(f"rank {rank} raised {error!r}", (rank,)))
+                node.fail(names.blame(rank, f"raised {error!r}"))
                 with anyio.move_on_after(_FAILURE_NOTICE_TIMEOUT):
                     await node.leave(contexts.counts())
                 # This aborts the agent, whose graceful close would wait for ranks that are frozen.

@@ -12,7 +12,7 @@ from .._util.scopes import open_task_group
 from ..transfer import Agent, Peer
 from . import _wire as wire
 from ._secret import GroupSecret
-from ._wire import Failure
+from ._wire import Failure, Names
 
 Address = tuple[str, int]
 
@@ -42,21 +42,29 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
 
 
-def refuse_join(notice: dict[str, Any], size: int, taken: Container[int]) -> Failure | None:
+def refuse_join(
+    notice: dict[str, Any], size: int, taken: Container[int], names: Names
+) -> Failure | None:
     """Say what is wrong with a rank's request to join, if anything."""
     rank = int(notice["rank"])
     if notice["size"] != size or not 0 <= rank < size:
-        message = f"rank {rank} takes the group's size to be {notice['size']}, and rank 0 {size}"
-        return Failure(message, (rank, 0))
+        # This group may have no such rank, so it says itself what its global number is.
+        number = int(notice.get("number", rank))
+        message = f"rank {number} takes the group's size to be {notice['size']}, and rank"
+        return names.failure(f"{message} {names[0]} {size}")._replace(ranks=(number, names[0]))
     if rank == 0 or rank in taken:
-        return Failure(
-            f"rank {rank} has joined twice; give each process a rank of its own", (rank,)
-        )
+        return names.blame(rank, "has joined twice; give each process a rank of its own")
     return None
 
 
 async def host_meeting(
-    agent: Agent, secret: GroupSecret, size: int, own: Address, store: Store | None, seconds: float
+    agent: Agent,
+    secret: GroupSecret,
+    size: int,
+    own: Address,
+    store: Store | None,
+    seconds: float,
+    names: Names,
 ) -> Meeting:
     """Be rank 0."""
     addresses = {0: own}
@@ -71,19 +79,20 @@ async def host_meeting(
 
     def fail_for_absence(waited: float) -> None:
         missing = [rank for rank in range(size) if rank not in addresses]
-        fail(Failure(f"{name_ranks(missing)} did not join within {waited:g} s", (*missing,), True))
+        who = name_ranks([names[rank] for rank in missing])
+        fail(names.failure(f"{who} did not join within {waited:g} s", *missing, is_timeout=True))
 
     async def listen_to(peer: Peer, rank: int) -> None:
         """A rank speaks again before the answer only when its own time has run out."""
         try:
             fail_for_absence(float((await _next_notice(peer))["waited"]))
         except (anyio.BrokenResourceError, anyio.EndOfStream):
-            fail(Failure(f"rank {rank} was lost during the rendezvous", (rank,)))
+            fail(names.blame(rank, "was lost during the rendezvous"))
 
     async def admit(peer: Peer) -> None:
         try:
             notice = await _next_notice(peer)
-            if failure := refuse_join(notice, size, addresses):
+            if failure := refuse_join(notice, size, addresses, names):
                 fail(failure)
             elif not failures:
                 rank = int(notice["rank"])
@@ -139,13 +148,20 @@ async def join_meeting(
     first: Address | None,
     store: Store | None,
     seconds: float,
+    names: Names,
 ) -> Meeting:
     """Be any other rank. ``first`` is rank 0's address, unless the store has that."""
     deadline = anyio.current_time() + seconds
     request = wire.encode_notice(
-        "join", version=wire.VERSION, rank=rank, size=size, host=own[0], port=own[1]
+        "join",
+        version=wire.VERSION,
+        rank=rank,
+        number=names[rank],
+        size=size,
+        host=own[0],
+        port=own[1],
     )
-    link, notice = await _reach(agent, secret, request, first, store, seconds)
+    link, notice = await _reach(agent, secret, request, first, store, seconds, names)
     try:
         with anyio.CancelScope(deadline=deadline):
             if notice["kind"] == "wait":
@@ -156,9 +172,9 @@ async def join_meeting(
             with anyio.move_on_after(_FAILURE_LINGER):
                 notice = await _next_notice(link)
     except (anyio.BrokenResourceError, anyio.EndOfStream) as error:
-        raise Failure("rank 0 was lost during the rendezvous", (0,)).error() from error
+        raise names.blame(0, "was lost during the rendezvous").error() from error
     if notice["kind"] == "wait":
-        raise Failure(f"rank 0 did not answer within {seconds:g} s", (0,), True).error()
+        raise names.blame(0, f"did not answer within {seconds:g} s", is_timeout=True).error()
     if notice["kind"] != "welcome":
         raise wire.decode_failure(notice).error()
     table = [(str(host), int(port)) for host, port in notice["addresses"]]
@@ -176,6 +192,7 @@ async def _reach(
     first: Address | None,
     store: Store | None,
     seconds: float,
+    names: Names,
 ) -> tuple[Peer, dict[str, Any]]:
     """Get a first answer from rank 0, which may start later, or still be in an earlier group."""
     pause, reason = _FIRST_PAUSE, "it has put no address in the store"
@@ -191,7 +208,8 @@ async def _reach(
                     # as soon as it listens, so a second refusal with the same entry is final.
                     reason = str(error.strerror)
                     if store is None or refused == secret.token:
-                        raise Failure(f"cannot join rank 0: {reason}", (0,)).error() from error
+                        message = f"cannot join rank {names[0]}: {reason}"
+                        raise names.failure(message, 0).error() from error
                     refused, pause = secret.token, _FAILURE_LINGER
                 except (ConnectionError, TimeoutError) as error:
                     reason = str(error)
@@ -203,7 +221,7 @@ async def _reach(
                     await anyio.aclose_forcefully(link)
             await anyio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
-    raise Failure(f"rank 0 did not join within {seconds:g} s: {reason}", (0,), True).error()
+    raise names.blame(0, f"did not join within {seconds:g} s: {reason}", is_timeout=True).error()
 
 
 # A store is called in a thread, because its calls block: PyTorch's get even waits for the key.

@@ -6,6 +6,8 @@ docs/wire-transfer.md describes them.
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Sequence
+from operator import index
 from struct import Struct
 from typing import Any, Final, NamedTuple
 
@@ -28,7 +30,7 @@ _STEP = Struct(">B8sQIH")
 class GroupError(RdmaError, BrokenResourceError):
     """The group could not be formed, or is broken. After silence it is a ``TimeoutError`` too."""
 
-    #: The ranks that the message names, as :func:`open_group` numbered them.
+    #: The ranks that the message names, by their numbers in :func:`open_group`'s ``ranks``.
     ranks: tuple[int, ...] = ()
 
 
@@ -45,6 +47,28 @@ class Failure(NamedTuple):
         error = (GroupTimeoutError if self.is_timeout else GroupError)(self.message)
         error.ranks = self.ranks
         return error
+
+
+class Names:
+    """What errors call a group and its ranks. ``names[rank]`` is a rank's global number."""
+
+    def __init__(self, name: str | None, ranks: Iterable[int] | None, size: int) -> None:
+        self._prefix = "" if name is None else f"group {name!r}: "
+        self._numbers: Sequence[int] = range(size) if ranks is None else list(map(index, ranks))
+        if ranks is not None and not len(set(self._numbers)) == len(self._numbers) == size:
+            raise ValueError(
+                f"open_group: ranks must be {size} different numbers, not {self._numbers}"
+            )
+
+    def __getitem__(self, rank: int) -> int:
+        return self._numbers[rank]
+
+    def failure(self, message: str, *ranks: int, is_timeout: bool = False) -> Failure:
+        """``message`` has the global numbers of ``ranks``."""
+        return Failure(self._prefix + message, tuple(self[rank] for rank in ranks), is_timeout)
+
+    def blame(self, rank: int, what: str, *, is_timeout: bool = False) -> Failure:
+        return self.failure(f"rank {self[rank]} {what}", rank, is_timeout=is_timeout)
 
 
 class Step(NamedTuple):
