@@ -41,7 +41,7 @@ jobs:
         run: |
           sudo apt-get update -qq
           sudo DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
-            libibverbs-dev librdmacm-dev redis-tools tshark
+            libibverbs-dev librdmacm-dev mpich openmpi-bin redis-tools tshark
       - run: pip install 'nox[uv]'
       - run: nox --error-on-missing-interpreters -s ${{ matrix.session }}
 
