@@ -1,4 +1,7 @@
-"""Importing this makes ``"anyrdma"`` a back end of ``torch.distributed``, for CPU tensors."""
+"""Makes ``"anyrdma"`` a back end of ``torch.distributed``, for CPU tensors.
+
+From 2.14 on, PyTorch imports this itself when a program names the back end.
+"""
 
 try:
     from torch.distributed import Backend
@@ -6,8 +9,15 @@ except ModuleNotFoundError as error:
     error.add_note("anyrdma.torch needs PyTorch. In anyrdma's clone, run: pip install '.[torch]'")
     raise
 
-from ._process_group import NAME, ProcessGroupAnyrdma
+from ._backend import create
+from ._work import NAME
 
 __all__: list[str] = []
 
-Backend.register_backend(NAME, ProcessGroupAnyrdma, devices=["cpu"])
+
+def _register() -> None:
+    """This is also the entry point in ``torch.distributed.backends``."""
+    Backend.register_backend(NAME, create, extended_api=True, devices=["cpu"])
+
+
+_register()

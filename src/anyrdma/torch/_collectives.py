@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._util.layout import overlap
@@ -35,7 +36,7 @@ async def all_reduce_together(group: Group, tensors: Sequence[Tensor], op: str) 
             store(tensor, part)
 
 
-async def all_reduce_sparse(group: Group, tensor: Tensor) -> None:
+async def all_reduce_sparse(group: Group, tensor: Tensor, ranks: Sequence[int]) -> None:
     """Every rank gathers all the entries, and adds them in the order of the ranks."""
     own = tensor.detach().coalesce()
     form = [own.sparse_dim(), *own.shape]
@@ -44,8 +45,8 @@ async def all_reduce_sparse(group: Group, tensor: Tensor) -> None:
     for rank, (_, *theirs) in enumerate(table.tolist()):
         if theirs != form:
             raise ValueError(
-                f"ranks {group.rank} and {rank} disagree on a sparse tensor's shape: {form[1:]} "
-                f"with {form[0]} sparse dimensions, and {theirs[1:]} with {theirs[0]}"
+                f"ranks {ranks[group.rank]} and {ranks[rank]} disagree on a sparse tensor's shape: "
+                f"{form[1:]} with {form[0]} sparse dimensions, and {theirs[1:]} with {theirs[0]}"
             )
     counts = table[:, 0].tolist()
     gathered = []
@@ -136,6 +137,21 @@ def _split(name: str, tensor: Tensor, rows: list[int], size: int) -> Sequence[Te
     if len(rows) != size or sum(rows) != total or min(rows) < 0:
         raise ValueError(f"{name}_split_sizes must share {total} rows among {size} ranks: {rows}")
     return torch.split(tensor.detach(), rows)
+
+
+async def agree_on_callback(group: Group, callback: str, ranks: Sequence[int]) -> None:
+    """Raise on every rank, unless the next collective comes from the same callback on all."""
+    table = numpy.empty(group.size, "S96")
+    own = numpy.array([callback.encode()], table.dtype)
+    await group.all_gather(table.view(numpy.uint8), own.view(numpy.uint8))
+    first, *_ = callbacks = [each.decode(errors="replace") for each in table]
+    for rank, theirs in zip(ranks, callbacks, strict=True):
+        if theirs != first:
+            raise dist.DistBackendError(
+                f"ranks {ranks[0]} and {rank} disagree: rank {ranks[0]} started a collective in "
+                f"{first}, and rank {rank} in {theirs}; attach each callback as soon as you have "
+                f"its future, and alike on every rank"
+            )
 
 
 async def each_of(

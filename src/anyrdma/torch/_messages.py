@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from struct import Struct
 from typing import NamedTuple
 
@@ -40,10 +41,11 @@ class _Receive:
 
 
 class Mailbox:
-    """Matches messages with receives, the oldest of each first."""
+    """Matches messages with receives, the oldest of each first. Errors name global ``ranks``."""
 
-    def __init__(self, group: Group, tasks: TaskGroup) -> None:
+    def __init__(self, group: Group, ranks: Sequence[int], tasks: TaskGroup) -> None:
         self._group = group
+        self._ranks = ranks
         self._tasks = tasks
         self._peers: dict[int, Peer] = {}
         self._connecting: defaultdict[int, anyio.Lock] = defaultdict(
@@ -79,8 +81,8 @@ class Mailbox:
             inline = offer.header[_TAG.size :]
             if (size := len(inline) + offer.nbytes) > tensor.nbytes:
                 raise ValueError(
-                    f"rank {source} sent {size} bytes with tag {tag}, and the tensor has room for "
-                    f"{tensor.nbytes}"
+                    f"rank {self._ranks[source]} sent {size} bytes with tag {tag}, and the tensor "
+                    f"has room for {tensor.nbytes}"
                 )
             data = bytes_of(staged := dense(tensor))[:size]
             if offer.specs:
@@ -148,11 +150,11 @@ class Mailbox:
                 offer = await peer.receive()
                 self._deliver(_Message(rank, offer), *_TAG.unpack_from(offer.header))
         except anyio.EndOfStream:
-            self._ended[rank] = f"rank {rank} has left the group"
+            self._ended[rank] = f"rank {self._ranks[rank]} has left the group"
         except GroupError as error:
             self._ended[rank] = str(error)
         except Exception as error:
-            self._ended[rank] = f"rank {rank} was lost: {error}"
+            self._ended[rank] = f"rank {self._ranks[rank]} was lost: {error}"
         for receives in self._receives.values():
             for receive in receives:
                 receive.changes.notify()

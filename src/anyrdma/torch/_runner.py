@@ -1,10 +1,13 @@
-"""One group on a thread of its own, which runs its collectives in the order called."""
+"""One group on a thread of its own, which runs its collectives in the order called.
+
+Those that callbacks start have an order of their own: see ``_callbacks``.
+"""
 
 from __future__ import annotations
 
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +20,8 @@ from .._util.loop_thread import LoopThread
 from .._util.signals import Signal
 from ..group import Group, GroupError, open_group
 from ..transfer import DeclinedError, WithdrawnError
+from ._callbacks import Callbacks, calling_callback, wait_for_turn
+from ._collectives import agree_on_callback
 from ._messages import Mailbox
 from ._work import Work
 
@@ -26,24 +31,57 @@ class _Job(NamedTuple):
     function: Callable[..., Awaitable[None]]
     arguments: tuple[object, ...]
     seconds: float
+    #: Describes the callback that started it, if one did.
+    callback: str | None
+
+
+class _Lane:
+    """Collectives that run one at a time. The first of ``jobs`` is under way."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.jobs: deque[_Job] = deque()
+        self.changes = Signal()
+        self.count = 0
 
 
 class Runner:
-    """Joins the group, or raises why it cannot. ``timeout`` may be changed at any time."""
+    """Joins the group, or raises why it cannot. ``timeout`` may be changed at any time.
+
+    :param ranks: the global number of each rank
+    """
 
     _group: Group
     _mailbox: Mailbox
 
-    def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(
+        self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: float
+    ) -> None:
+        self.rank = rank
+        self.ranks = ranks
+        self.name = name
         self.timeout = timeout
-        host = _host_of(store)
-        self._opening = partial(open_group, rank, size, host=host, store=store, timeout=timeout)
-        self._jobs: deque[_Job] = deque()
+        #: How many collectives the program has started, outside callbacks.
+        self.count = 0
+        self.callbacks = Callbacks(self._on_callback_return)
+        self._opening = partial(
+            open_group,
+            rank,
+            len(ranks),
+            host=_host_of(store),
+            store=store,
+            timeout=timeout,
+            name=name,
+            ranks=ranks,
+        )
+        self._program_lane = _Lane("collective")
+        self._callback_lane = _Lane("callbacks' collective")
+        self._waits_for_callbacks = True
         self._messages: dict[Work, anyio.CancelScope] = {}
         self._changes = Signal()
-        self._is_stopping = False
+        self._is_stopping = self._has_stopped = False
         self._is_closed = False
-        self._joined = Work("joining the group", [])
+        self._joined = Work(f"joining group {name!r}", self.callbacks, [])
         self._unfinished = {self._joined}
         self._thread = LoopThread(self._running)
         try:
@@ -60,9 +98,20 @@ class Runner:
         *arguments: object,
     ) -> Work:
         """Queue ``function(group, *arguments)``."""
+        seconds, lane = seconds or self.timeout, self._program_lane
+        if (callback := calling_callback(self.callbacks)) is None:
+            self.count += 1
+        else:
+            lane = self._callback_lane
+            if not wait_for_turn(seconds):
+                raise dist.DistBackendError(
+                    f"{work.name} timed out after {seconds:g} s, in {callback}: it must follow the "
+                    f"futures that were asked for earlier, and one of them, or its callback, has "
+                    f"not finished"
+                )
         self._admit(work)
-        self._jobs.append(_Job(work, function, arguments, seconds or self.timeout))
-        self._thread.call_soon(self._changes.notify)
+        lane.jobs.append(_Job(work, function, arguments, seconds, callback))
+        self._thread.call_soon(lane.changes.notify)
         return work
 
     def message(
@@ -86,10 +135,17 @@ class Runner:
         if self._is_closed:
             self._unfinished.discard(work)
             raise _destroyed(work)
+        work.on_start()
 
     def close(self, *, abort: bool = False) -> None:
-        """Leave the group: once its queued collectives are done, or at once."""
+        """Leave the group: once its queued collectives and callbacks are done, or at once."""
+        if self.callbacks.is_calling:
+            self._waits_for_callbacks = False
         self._thread.close(abort=abort)
+
+    def _on_callback_return(self) -> None:
+        if self._is_stopping:
+            self._thread.call_soon(self._changes.notify)
 
     # The rest runs on the group's thread.
 
@@ -103,21 +159,25 @@ class Runner:
                 self._changes.notify()
         finally:
             self._is_closed = True
-            self._jobs.clear()
+            self._program_lane.jobs.clear()
+            self._callback_lane.jobs.clear()
             for work in list(self._unfinished):
                 self._finish(work, _destroyed(work))
+            self.callbacks.close()
 
     async def _serve(self) -> None:
         try:
             async with self._opening() as self._group:
+                second = await self._group.subgroup(range(self._group.size), name="callbacks")
+                assert second is not None
                 async with anyio.create_task_group() as self._tasks:
-                    self._mailbox = Mailbox(self._group, self._tasks)
+                    self._mailbox = Mailbox(self._group, self.ranks, self._tasks)
                     self._tasks.start_soon(self._watch)
+                    self._tasks.start_soon(self._run_lane, self._program_lane, self._group)
+                    self._tasks.start_soon(self._run_lane, self._callback_lane, second)
                     self._finish(self._joined, None)
-                    while self._jobs or not self._is_stopping:
-                        await (
-                            self._run(self._jobs.popleft()) if self._jobs else self._changes.wait()
-                        )
+                    await self._wait_until_finished()
+                    self._has_stopped = True
                     self._tasks.cancel_scope.cancel()
                 # A broken group is left by raising, which waits for no frozen rank.
                 if (broken := self._group.error) is not None:
@@ -128,16 +188,46 @@ class Runner:
             elif not isinstance(error, GroupError):
                 raise
 
-    async def _run(self, job: _Job) -> None:
-        self._group.timeout = job.seconds
+    async def _wait_until_finished(self) -> None:
+        while not self._is_stopping:
+            await self._changes.wait()
+        while True:
+            # A callback queues its collectives before it returns, so this order misses none.
+            is_calling = self._waits_for_callbacks and self.callbacks.is_busy
+            if self._program_lane.jobs or self._callback_lane.jobs:
+                await self._changes.wait()
+            elif not is_calling:
+                return
+            else:
+                with anyio.move_on_after(self.timeout) as patience:
+                    await self._changes.wait()
+                if patience.cancelled_caught:
+                    self._waits_for_callbacks = False
+
+    async def _run_lane(self, lane: _Lane, group: Group) -> None:
+        while True:
+            while not lane.jobs:
+                await lane.changes.wait()
+            await self._run_first(lane, group)
+            if self._is_stopping:
+                self._changes.notify()
+
+    async def _run_first(self, lane: _Lane, group: Group) -> None:
+        job, failure = lane.jobs[0], None
+        group.timeout = job.seconds
         try:
-            await job.function(self._group, *job.arguments)
+            if job.callback is not None:
+                await agree_on_callback(group, job.callback, self.ranks)
+            await job.function(group, *job.arguments)
         except Exception as error:
-            self._finish(job.work, error)
+            failure = error
         else:
-            self._finish(job.work, None)
+            lane.count += 1
+            job.work.outputs.origin = id(self.callbacks), f"{lane.name} {lane.count}"
         finally:
-            self._group.timeout = self.timeout
+            group.timeout = self.timeout
+        lane.jobs.popleft()
+        self._finish(job.work, failure)
 
     def _start_message(
         self, work: Work, function: Callable[..., Awaitable[int | None]], arguments: Any
@@ -155,7 +245,7 @@ class Runner:
             finally:
                 del self._messages[work]
 
-        if not self._is_stopping and not self._is_closed:
+        if not self._has_stopped and not self._is_closed:
             self._messages[work] = scope = anyio.CancelScope()
             if self._group.error is not None:
                 scope.cancel()
@@ -174,7 +264,8 @@ class Runner:
     def _finish(self, work: Work, error: Exception | None) -> None:
         if isinstance(error, OSError | anyio.BrokenResourceError | DeclinedError | WithdrawnError):
             # Programs catch what Gloo raises, which is a RuntimeError.
-            cause, error = error, dist.DistBackendError(f"{work.name} failed: {error}")
+            reason = str(error).removeprefix(f"group {self.name!r}: ")
+            cause, error = error, dist.DistBackendError(f"{work.name} failed: {reason}")
             error.__cause__ = cause
         self._unfinished.discard(work)
         work.finish(error)

@@ -5,57 +5,71 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.futures import Future
 
 from .._util.loop_thread import Latch
+from ._callbacks import Callbacks, Place, Results
 
-#: A future's callbacks may wait for further collectives, as PowerSGD's do, so they cannot run on
-#: the group's thread. These threads start only as they are needed.
-_callbacks = ThreadPoolExecutor(256, "anyrdma.torch callbacks")
+NAME = "anyrdma"
+#: These are the values of PyTorch's ``WorkResult``.
+_SUCCESS, _COMMUNICATION_ERROR = 0, 2
 
 
 class Work(dist.Work):
-    def __init__(self, name: str, outputs: list[Tensor]) -> None:
+    """``is_a_write`` says that autograd is to see the outputs change."""
+
+    def __init__(
+        self, name: str, callbacks: Callbacks, outputs: list[Tensor], *, is_a_write: bool = False
+    ) -> None:
         super().__init__()
         self.name = name
+        self.outputs = Results(outputs)
         self.source: int | None = None
         #: For a send or a receive, how long a wait lasts by default, and what then cancels it.
         self.limit: tuple[float, Callable[[Work], None]] | None = None
-        self._outputs = outputs
+        self._callbacks = callbacks
+        self._is_a_write = is_a_write
         self._error: Exception | None = None
         self._done = Latch()
         self._guard = threading.RLock()
-        #: Whichever thread pops the promise fulfils it. The group's thread takes no lock, which
-        #: code that a signal handler has interrupted might hold.
-        self._promises: list[Future[list[Tensor]]] = []
+        #: Whichever thread pops a promise fulfils it. The group's thread takes no lock, which code
+        #: that a signal handler has interrupted might hold.
+        self._promises: list[tuple[Future[list[Tensor]], Place | None]] = []
+        self._verdicts: list[Future[int]] = []
         self._future: Future[list[Tensor]] | None = None
+
+    def on_start(self) -> None:
+        """The group has accepted this work."""
 
     def finish(self, error: Exception | None) -> None:
         if self._done.is_set:
             return
+        if self._is_a_write:
+            increment_version(self.outputs)
         self._error = error
+        # A trace that is dumped just after a wait must have the verdict already.
+        self._give_verdicts()
         self._done.set()
-        if (promise := self._take_promise()) is not None:
-            try:
-                _callbacks.submit(self._fulfil, promise)
-            except RuntimeError:
-                # The interpreter is exiting, and starts no more threads.
-                self._fulfil(promise)
+        self._give_verdicts()
+        with suppress(IndexError):
+            promise, place = self._promises.pop()
+            self._callbacks.submit(partial(self._fulfil, promise), place)
 
-    def _take_promise(self) -> Future[list[Tensor]] | None:
-        try:
-            return self._promises.pop()
-        except IndexError:
-            return None
+    def _give_verdicts(self) -> None:
+        with suppress(IndexError):
+            while self._verdicts:
+                self._verdicts.pop().set_result(_COMMUNICATION_ERROR if self._error else _SUCCESS)
 
     def _fulfil(self, promise: Future[list[Tensor]]) -> None:
         if self._error is None:
-            promise.set_result(self._outputs)
+            promise.set_result(self.outputs)
         else:
             promise.set_exception(self._error)  # type: ignore[arg-type]
 
@@ -80,10 +94,29 @@ class Work(dist.Work):
                 promise: Future[list[Tensor]] = Future()
                 # DDP's C++ takes set_exception for a result. It does see a callback's error.
                 self._future = promise.then(lambda done: done.wait())
-                self._promises.append(promise)
-                if self._done.is_set and self._take_promise() is not None:
+                if self._done.is_set:
                     self._fulfil(promise)
+                else:
+                    self._promise(promise)
             return self._future
+
+    def _promise(self, promise: Future[list[Tensor]]) -> None:
+        self._callbacks.start()
+        # Messages finish in no order that the ranks share, so they hold no place in the line.
+        self._promises.append((promise, Place() if self.limit is None else None))
+        if self._done.is_set:
+            with suppress(IndexError):
+                _, place = self._promises.pop()
+                if place is not None:
+                    place.leave()
+                self._fulfil(promise)
+
+    def get_future_result(self) -> Future[int]:
+        """The flight recorder learns from this that the work has ended."""
+        self._verdicts.append(verdict := Future[int]())
+        if self._done.is_set:
+            self._give_verdicts()
+        return verdict
 
     def is_completed(self) -> bool:
         return self._done.is_set
@@ -96,7 +129,7 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return self._outputs
+        return self.outputs
 
     def _source_rank(self) -> int:
         if self.source is None:

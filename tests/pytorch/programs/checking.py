@@ -11,6 +11,8 @@ import torch.distributed as dist
 import anyrdma.torch  # noqa: F401
 
 PATIENCE = timedelta(seconds=30)
+#: Before this release, PyTorch cannot take us as the back end of one device.
+IS_PER_DEVICE = torch.__version__ >= "2.16"
 
 
 def run_checks(names):

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from checking import as_on_gloo, run_checks
+from checking import IS_PER_DEVICE, as_on_gloo, run_checks
 from torch.distributed import ReduceOp
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -332,14 +332,14 @@ def check_subgroups(gloo):
     dist.all_reduce(own := torch.tensor(rank), group=alone)
     assert own == rank
     if rank:
-        assert (dist.get_backend(pair), pair.name()) == ("anyrdma", "anyrdma")
+        assert dist.get_backend(pair) == "anyrdma"
         dist.broadcast(own, 2, pair)
         work = dist.all_reduce(own, group=pair, async_op=True)
         dist.destroy_process_group(pair)
         assert work.wait()
         assert own == 4
         with pytest.raises(RuntimeError, match="has been destroyed"):
-            pair.barrier()
+            pair.allreduce([own])
     dist.destroy_process_group(alone)
     assert own_threads() <= before
 
@@ -347,7 +347,6 @@ def check_subgroups(gloo):
 def check_mistakes_leave_the_group_working(gloo):
     one, rank = torch.ones(1), dist.get_rank()
     for complaint, call in {
-        "takes CPU tensors": lambda: dist.all_reduce(torch.ones(1, device="meta")),
         "no and of float32": lambda: dist.all_reduce(one, ReduceOp.BAND),
         "no RedOpType.PREMUL_SUM": lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)),
         "to_dense": lambda: dist.broadcast(one.to_sparse(), 0),
@@ -360,6 +359,9 @@ def check_mistakes_leave_the_group_working(gloo):
     }.items():
         with pytest.raises(ValueError, match=complaint):
             call()
+    if not IS_PER_DEVICE:
+        with pytest.raises(ValueError, match="takes CPU tensors"):
+            dist.all_reduce(torch.ones(1, device="meta"))
     sending = dist.isend(torch.ones(2), (rank + 1) % SIZE)
     with pytest.raises(ValueError, match="has room for 4"):
         dist.recv(one, (rank - 1) % SIZE)

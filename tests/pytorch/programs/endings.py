@@ -76,10 +76,12 @@ def scene_timeouts(rank, join, store):
     if rank == 1:
         store.wait(["0", "2"])
         return
-    with pytest.raises(RuntimeError, match=r"recv from rank 1 with tag 3 timed out after 0\.5 s"):
+    with pytest.raises(
+        RuntimeError, match=r"rank 1 with tag 3 in group '1' timed out after 0\.5 s"
+    ):
         dist.recv(torch.empty(1), 1, hasty, tag=3)
     work = dist.all_reduce(torch.ones(1), group=hasty, async_op=True)
-    with pytest.raises(RuntimeError, match="all_reduce timed out"):
+    with pytest.raises(RuntimeError, match="all_reduce in group '1' timed out"):
         work.wait(SECOND / 100)
     with pytest.raises(RuntimeError, match="rank 1 did not call all_reduce"):
         work.wait()

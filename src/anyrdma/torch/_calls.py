@@ -1,8 +1,5 @@
 """The methods that ``torch.distributed`` calls, from Python and from C++."""
 
-# The stubs name the parameters of each overload differently, and callers pass them by position.
-# mypy: disable-error-code="override, assignment"
-
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
@@ -10,19 +7,16 @@ from datetime import timedelta
 from operator import index
 from typing import Any, TypeAlias
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import Store  # type: ignore[attr-defined]
+from torch.profiler import record_function
 
 from ..group import Group
 from . import _collectives as collectives
 from ._messages import Mailbox
 from ._runner import Runner
 from ._staging import checked
-from ._work import Work
-
-NAME = "anyrdma"
+from ._work import NAME, Work
 
 #: PyTorch passes one tensor as a list of one.
 One: TypeAlias = Tensor | Sequence[Tensor]
@@ -39,42 +33,27 @@ _OPS = {
     dist.ReduceOp.BXOR: "xor",
 }
 
+#: Autograd sees what these write, as it does on Gloo. It must not see the others, which programs
+#: call on tensors that a backward pass is yet to use.
+_WRITES = {
+    *("all_gather", "all_gather_coalesced", "all_reduce_coalesced", "all_to_all", "gather"),
+    *("reduce_scatter", "sparse_all_reduce"),
+}
 
-class ProcessGroupAnyrdma(dist.ProcessGroup):
-    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
-        super().__init__(rank, size)  # type: ignore[call-arg]
-        self._store = store
-        self._name = self._description = ""
-        self._runner = Runner(store, rank, size, timeout.total_seconds())
 
-    # The base class leaves all of these to a back end in C++, which this group does not have.
+class Calls:
+    """What a ``Backend`` and a ``ProcessGroup`` have in common."""
+
+    _runner: Runner
 
     def getBackendName(self) -> str:
         return NAME
 
-    def getGroupName(self) -> str:
-        return self._name
+    def _get_sequence_number_for_group(self) -> int:
+        return self._runner.count
 
-    def setGroupName(self, name: str) -> None:
-        self._name = name
-
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    def get_group_store(self) -> Store:
-        return self._store
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
-
-    def _get_backend(self, device: torch.device) -> Any:
-        if device.type != "cpu":
-            raise RuntimeError(f"the anyrdma back end is for the CPU, not {device}")
-        return self
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from zero, so there is nothing to agree on."""
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._runner.timeout = max(timeout, timedelta.resolution).total_seconds()
@@ -84,6 +63,9 @@ class ProcessGroupAnyrdma(dist.ProcessGroup):
 
     def abort(self) -> None:
         self._runner.close(abort=True)
+
+    def _new_work(self, name: str, outputs: list[Tensor], *, is_a_write: bool = False) -> Work:
+        return Work(name, self._runner.callbacks, outputs, is_a_write=is_a_write)
 
     def _start(
         self,
@@ -96,10 +78,18 @@ class ProcessGroupAnyrdma(dist.ProcessGroup):
         # A timeout that was not set is negative.
         timeout = getattr(opts, "timeout", None)
         seconds = max(timeout.total_seconds(), 0) if timeout else None
-        return self._runner.collective(Work(name, outputs), seconds, function, *arguments)
+        work = self._new_work(
+            f"{name} in group {self._runner.name!r}", outputs, is_a_write=name in _WRITES
+        )
+        with record_function(f"{NAME}:{name}"):
+            return self._runner.collective(work, seconds, function, *arguments)
 
     def barrier(self, opts: Any = None) -> Work:
         return self._start("barrier", [], opts, Group.barrier)
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        """Any barrier of ours names a rank that is missing."""
+        self.barrier(opts).wait()
 
     def broadcast(self, tensors: One, opts: Any = None) -> Work:
         tensor = _one(tensors)
@@ -111,7 +101,12 @@ class ProcessGroupAnyrdma(dist.ProcessGroup):
             return self._start("all_reduce", [tensor], opts, collectives.all_reduce, tensor, op)
         if op != "sum":
             raise ValueError(f"sparse tensors have only ReduceOp.SUM, and no {op}")
-        return self._start("all_reduce", [tensor], opts, collectives.all_reduce_sparse, tensor)
+        function = collectives.all_reduce_sparse
+        return self._start(
+            "sparse_all_reduce", [tensor], opts, function, tensor, self._runner.ranks
+        )
+
+    allreduce_sparse = allreduce
 
     def allreduce_coalesced(self, tensors: Many, opts: Any = None) -> Work:
         every, function = _many(tensors), collectives.all_reduce_together
@@ -179,30 +174,38 @@ class ProcessGroupAnyrdma(dist.ProcessGroup):
     ) -> Work:
         into, function = checked(output), collectives.all_to_all_single
         rows = list(map(index, output_rows)), list(map(index, input_rows))
-        return self._start("all_to_all", [into], opts, function, into, checked(tensor), *rows)
-
-    # PyTorch has these under their former names too.
-    _allgather_base = all_gather_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    _reduce_scatter_base = reduce_scatter_single
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
+        return self._start(
+            "all_to_all_single", [into], opts, function, into, checked(tensor), *rows
+        )
 
     def send(self, tensors: One, rank: int, tag: int = 0) -> Work:
-        work = Work(f"send to rank {rank} with tag {tag}", [tensor := _one(tensors)])
-        return self._runner.message(work, Mailbox.send, tensor, self._other(rank), _tag(tag))
+        return self._message("send", "to", Mailbox.send, tensors, self._other(rank), tag)
 
     def recv(self, tensors: One, rank: int, tag: int = 0) -> Work:
-        work = Work(f"recv from rank {rank} with tag {tag}", [tensor := _one(tensors)])
-        return self._runner.message(work, Mailbox.receive, tensor, self._other(rank), _tag(tag))
+        return self._message("recv", "from", Mailbox.receive, tensors, self._other(rank), tag)
 
     def recv_anysource(self, tensors: One, tag: int = 0) -> Work:
-        work = Work(f"recv from any rank with tag {tag}", [tensor := _one(tensors)])
-        return self._runner.message(work, Mailbox.receive, tensor, None, _tag(tag))
+        return self._message("recv", "from", Mailbox.receive, tensors, None, tag)
+
+    def _message(
+        self,
+        name: str,
+        direction: str,
+        function: Callable[..., Awaitable[int | None]],
+        tensors: One,
+        rank: int | None,
+        tag: int,
+    ) -> Work:
+        runner, tensor = self._runner, _one(tensors)
+        other = "any rank" if rank is None else f"rank {runner.ranks[rank]}"
+        call = f"{name} {direction} {other} with tag {tag} in group {runner.name!r}"
+        with record_function(f"{NAME}:{name}"):
+            return runner.message(self._new_work(call, [tensor]), function, tensor, rank, _tag(tag))
 
     def _other(self, rank: int) -> int:
-        if (rank := index(rank)) == self.rank() or not 0 <= rank < self.size():
-            raise ValueError(f"rank {rank} is not another rank of this group of {self.size()}")
+        size = len(self._runner.ranks)
+        if (rank := index(rank)) == self._runner.rank or not 0 <= rank < size:
+            raise ValueError(f"rank {rank} is not another rank of this group of {size}")
         return rank
 
 
