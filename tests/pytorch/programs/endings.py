@@ -171,6 +171,8 @@ def play(scene, rank, folder):
 
 
 def main(folder):
+    # This comes with PyTorch's CUDA build, and would report as leaks the objects frozen below.
+    sys.modules["triton"] = None
     # DDP imports this late, and it takes seconds.
     import torch._dynamo  # noqa: F401
 
