@@ -1,6 +1,6 @@
 """k-means on points that are spread over several processes, with ``anyrdma.group``.
 
-Run it by itself to start three ranks on this machine, or under torchrun, mpirun or srun.
+Run it by itself to start three ranks on this machine, or under torchrun, mpirun, mpiexec or srun.
 """
 
 import os
@@ -14,7 +14,7 @@ import numpy as np
 from anyrdma.group import open_group
 
 TRUE_CENTRES = np.array([[-5.0, 0.0], [0.0, 5.0], [5.0, 0.0]])
-LAUNCHERS_VARIABLES = {"RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID"}
+LAUNCHERS_VARIABLES = {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"}
 
 
 async def find_centres() -> None:

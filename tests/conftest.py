@@ -1,6 +1,7 @@
 """Runs one suite on every target and event loop. See docs/lab.md."""
 
 import gc
+import os
 import secrets
 import signal
 import zlib
@@ -200,3 +201,12 @@ def needs_mock_clock(target: Target) -> None:
 )
 def anyio_backend(request: pytest.FixtureRequest) -> object:
     return request.param
+
+
+@pytest.fixture
+def no_launcher(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Hide whatever launched the tests themselves."""
+    prefixes = "RANK WORLD_SIZE LOCAL_ MASTER_ GLOO_ TORCHELASTIC_ OMPI_ PMI MPI_ SLURM_"
+    for name in list(os.environ):
+        if name.startswith((*prefixes.split(), "ANYRDMA_GROUP_PORT", "ANYRDMA_JOB_ID")):
+            monkeypatch.delenv(name)

@@ -1,6 +1,7 @@
 """Forming a group."""
 
 import socket
+import threading
 
 import anyio
 import numpy
@@ -8,19 +9,9 @@ import pytest
 from group_helpers import SOFT, Store, on_all_ranks
 
 from anyrdma import transfer
-from anyrdma.group import GroupError, _launcher, open_group
+from anyrdma.group import GroupError, open_group
 
-pytestmark = pytest.mark.anyio
-
-VARIABLES = """RANK WORLD_SIZE MASTER_ADDR MASTER_PORT ANYRDMA_GROUP_PORT OMPI_COMM_WORLD_RANK
-    OMPI_COMM_WORLD_SIZE SLURM_PROCID SLURM_NTASKS SLURM_STEP_NODELIST SLURM_JOB_NODELIST
-    ANYRDMA_JOB_ID TORCHELASTIC_RUN_ID PMIX_NAMESPACE SLURM_JOB_ID"""
-
-
-@pytest.fixture(autouse=True)
-def no_launcher(monkeypatch):
-    for name in VARIABLES.split():
-        monkeypatch.delenv(name, raising=False)
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("no_launcher")]
 
 
 @pytest.fixture
@@ -86,15 +77,6 @@ async def test_the_launcher_says_what_is_left_out(monkeypatch, port, variables, 
     assert sorted(seen) == [(0, 2), (1, 2)]
 
 
-def test_slurms_lists_of_nodes_are_understood():
-    for nodes, first in (
-        ("a,b[1-2]", "a"),
-        ("gpu[03-05,9]-ib,x", "gpu03-ib"),
-        ("r[1,2]n[7]", "r1n7"),
-    ):
-        assert _launcher._first_node(nodes) == first
-
-
 @pytest.mark.parametrize(
     ("arguments", "ranks", "words"),
     [
@@ -147,7 +129,7 @@ async def test_a_lone_rank_listens_on_its_own_address_not_the_launchers(monkeypa
         return "127.0.0.1"
 
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.9")
-    monkeypatch.setattr("anyrdma.group._launcher.address_towards", address_towards)
+    monkeypatch.setattr("anyrdma.group._network.address_towards", address_towards)
     async with open_group(0, 1) as group:
         assert [host for host, _ in group._node._addresses] == ["127.0.0.1"]
 
@@ -199,6 +181,11 @@ async def test_a_rank_of_another_job_is_refused_at_once(monkeypatch, port, name,
     message = await join_after_outsider(monkeypatch, ours, theirs, port=port)
     assert "the secrets differ" in message
     assert name in message
+
+
+async def test_the_port_after_master_port_is_not_shared_with_the_job_that_has_it(monkeypatch, port):
+    ours, theirs = {"MASTER_PORT": str(port - 1)}, {"ANYRDMA_GROUP_PORT": str(port)}
+    assert "the jobs differ" in await join_after_outsider(monkeypatch, ours, theirs)
 
 
 async def test_reading_the_store_is_not_enough_if_a_secret_is_given(monkeypatch):
@@ -261,3 +248,51 @@ async def test_a_group_without_a_secret_ignores_the_job(monkeypatch, port):
         tasks.start_soon(be, 0)
         tasks.start_soon(be, 1)
     assert sorted(joined) == [0, 1]
+
+
+class WaitingStore(Store):
+    """As PyTorch's: ``get`` waits for its key for a time, and holds up every other call."""
+
+    def __init__(self, seconds):
+        self.seconds, self.lock = seconds, threading.Lock()
+
+    def check(self, keys):
+        with self.lock:
+            return all(key in self for key in keys)
+
+    def get(self, key):
+        with self.lock:
+            if key not in self:
+                threading.Event().wait(self.seconds)
+                raise RuntimeError("the store's own timeout")
+            return self[key]
+
+
+async def test_a_timeout_leaves_the_store_free():
+    store = WaitingStore(5)
+    (error,) = await meet([(1, 2)], host="127.0.0.1", store=store, timeout=0.1)
+    assert "rank 0 did not join within 0.1 s" in str(error)
+    assert store.lock.acquire(timeout=2)
+
+
+async def test_a_rank_waits_for_longer_than_the_store_would():
+    class Late(WaitingStore):
+        def set(self, key, value):
+            assert asked.wait(10)
+            super().set(key, value)
+
+        def check(self, keys):
+            found = super().check(keys)
+            asked.set()
+            return found
+
+    asked = threading.Event()
+    assert await meet([(1, 2), (0, 2)], host="127.0.0.1", store=Late(0)) == [1, 1]
+
+
+async def test_a_store_need_not_implement_check():
+    class Partial(Store):
+        def check(self, keys):
+            raise NotImplementedError
+
+    assert await meet([(1, 2), (0, 2)], host="127.0.0.1", store=Partial()) == [1, 1]

@@ -15,11 +15,14 @@ _IFREQ_SIZE = 40
 _IFA_F_TENTATIVE = 0x40
 
 
-def local_addresses() -> list[tuple[str, IPv4Address | IPv6Address]]:
-    """Return interfaces with their addresses: each one's first of IPv4, and then all of IPv6."""
+def local_addresses(*labels: str) -> list[tuple[str, IPv4Address | IPv6Address]]:
+    """Return interfaces with their addresses: each one's first of IPv4, and then all of IPv6.
+
+    :param labels: more names to try, such as ``eth0:1``, which the list of interfaces leaves out
+    """
     found: list[tuple[str, IPv4Address | IPv6Address]] = []
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sock:
-        for _, name in socket.if_nameindex():
+        for name in [*(name for _, name in socket.if_nameindex()), *labels]:
             # This fails for an interface that has no address.
             with suppress(OSError):
                 reply = fcntl.ioctl(sock, _SIOCGIFADDR, os.fsencode(name).ljust(_IFREQ_SIZE, b"\0"))

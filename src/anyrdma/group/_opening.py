@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import errno
-import socket
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack
-from typing import cast
+from typing import NamedTuple, cast
 
 import anyio
 
@@ -16,11 +15,12 @@ from .._util.scopes import background_tasks, scope
 from .._util.secret import SecretArgument
 from ..transfer import open_agent
 from . import _launcher as launcher
+from . import _network as network
 from ._collective import Contexts
 from ._group import Group, checked_timeout
 from ._node import Node
-from ._rendezvous import Meeting, Store, host_meeting, join_meeting
-from ._secret import group_secret
+from ._rendezvous import Address, Meeting, Store, host_meeting, join_meeting
+from ._secret import GroupSecret, group_secret
 from ._wire import Names
 
 #: In seconds. A rank that fails has this long to tell the others why.
@@ -60,36 +60,18 @@ async def open_group(
     :param ranks: each rank's global number, by which errors name it. Calls still take ranks from 0.
     :raises GroupError: if a rank is missing, has joined twice, or differs in size or secret
     """
-    rank, size = launcher.rank_and_size(rank, size)
+    place = launcher.find_place(rank, size)
+    rank, size = place.rank, place.size
     patience = checked_timeout(timeout)
     names = Names(name, ranks, size)
-    name = launcher.first_host() if host is None else str(host)
-    if size == 1:
-        name, port, store = name or "127.0.0.1", 0, None
-    elif name is None and store is None:
-        raise ValueError("open_group: pass rank 0's host or a store, or set MASTER_ADDR")
-    elif port is None:
-        port = 0 if store is not None else launcher.first_port()
-    elif not port and store is None:
-        raise ValueError("open_group: without a store, the other ranks cannot find port 0")
-    # Nobody has to reach a lone rank, so its token need go nowhere.
-    shared = await group_secret(secret, has_token=store is not None or size == 1)
-    name = name or socket.gethostname()
-    own_host = await launcher.address_towards(name)
-    if launcher.is_alias(name, own_host):
-        # The name is this machine's own. It means loopback here, but not to the other ranks.
-        own_host, listen_on = name, None
-    elif rank == 0 and store is None and size > 1:
-        # A lone rank is left out, since the launcher's host may be another machine.
-        own_host = listen_on = name
-    else:
-        listen_on = own_host
+    plan = await _plan(place, None if host is None else str(host), port, store, secret, patience)
+    shared, store = plan.secret, plan.store
 
     async with AsyncExitStack() as stack:
         closing = stack.enter_context(anyio.CancelScope())
         opening = open_agent(
-            listen_on,
-            0 if rank else port,
+            plan.own_host,
+            0 if rank else plan.port,
             # An agent also takes this private type, to which a store can add once it is open.
             secret=cast(SecretArgument, shared),
             rails=rails,
@@ -103,19 +85,20 @@ async def open_group(
             if rank or error.errno != errno.EADDRINUSE:
                 raise
             message = (
-                f"rank {names[0]}'s port, {port}, is in use: by a second rank {names[0]}, or "
-                "another program"
+                f"rank {names[0]}'s port, {plan.port}, is in use: by a second rank {names[0]}, or "
+                "another program. Choose another with port= or ANYRDMA_GROUP_PORT"
             )
             raise names.failure(message, 0).error() from error
-        own = own_host, agent.port
+        own = plan.own_host, agent.port
         if size == 1:
             meeting = Meeting([own], {})
         elif rank == 0:
-            meeting = await host_meeting(agent, shared, size, own, store, patience, names)
+            meeting = await host_meeting(
+                agent, shared, size, own, store, patience, names, is_hidden=plan.is_hidden
+            )
         else:
-            first = (name, port) if store is None else None
             meeting = await join_meeting(
-                agent, shared, rank, size, own, first, store, patience, names
+                agent, shared, rank, size, own, plan.first, store, patience, names
             )
 
         async with background_tasks() as tasks:
@@ -138,3 +121,59 @@ async def open_group(
                 await node.leave(contexts.counts())
             if node.failure is not None:
                 closing.deadline = anyio.current_time() + _BROKEN_CLOSE_TIMEOUT
+
+
+class _Plan(NamedTuple):
+    #: Where this rank listens.
+    own_host: str
+    #: Rank 0's, or 0 for any free one.
+    port: int
+    #: Rank 0's address, unless the store carries that.
+    first: Address | None
+    store: Store | None
+    secret: GroupSecret
+    #: Whether this rank is on loopback, although nobody has asked for that.
+    is_hidden: bool
+
+
+async def _plan(
+    place: launcher.Place,
+    host: str | None,
+    port: int | None,
+    store: Store | None,
+    secret: SecretArgument,
+    seconds: float,
+) -> _Plan:
+    """Settle how the ranks meet, from the arguments and then from the launcher."""
+    is_given, job = host is not None, place.job
+    host = place.host if host is None else host
+    # Nobody has to reach a lone rank, so its token need go nowhere.
+    has_token = store is not None or place.size == 1
+    if place.size == 1:
+        host, port, store = host or "127.0.0.1", 0, None
+    elif store is None and port is None and not is_given and launcher.has_store():
+        # Anyone who can reach this store can read it, so the user's secret is still needed.
+        connect = launcher.connect_to_store
+        store = await anyio.to_thread.run_sync(connect, seconds, abandon_on_cancel=True)
+    if store is not None or place.size == 1:
+        shared = await group_secret(secret, job, has_token=has_token)
+        own_host = await network.published_address(host, is_given=is_given)
+        return _Plan(own_host, port or 0, None, store, shared, _is_hidden(own_host, host))
+
+    if host is None:
+        raise ValueError("open_group: pass rank 0's host or a store, or set MASTER_ADDR")
+    if port is None:
+        # The port after one job's MASTER_PORT may be the very port that another job was given.
+        port, setting = launcher.first_port()
+        job = job or setting
+    if not port:
+        raise ValueError("open_group: without a store, the other ranks cannot find port 0")
+    shared = await group_secret(secret, job, has_token=False)
+    own_host = await network.dialing_address(host)
+    is_hidden = _is_hidden(own_host, host) and host not in ("0.0.0.0", "::")
+    return _Plan(own_host if place.rank else host, port, (host, port), None, shared, is_hidden)
+
+
+def _is_hidden(address: str, host: str | None) -> bool:
+    """Debian, for one, lists a machine's own name as 127.0.1.1."""
+    return network.is_loopback(address) and not network.is_loopback(host or "")

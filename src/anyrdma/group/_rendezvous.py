@@ -11,6 +11,7 @@ import anyio
 from .._util.scopes import open_task_group
 from ..transfer import Agent, Peer
 from . import _wire as wire
+from ._network import is_loopback
 from ._secret import GroupSecret
 from ._wire import Failure, Names
 
@@ -23,6 +24,10 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.01, 0.5
 #: own time has run out waits as long for rank 0 to tell it who is missing.
 _FAILURE_LINGER = 1.0
 _RANKS_SHOWN = 8
+_ONLY_LOOPBACK = (
+    "listens on loopback, which no other host can reach. For a group of several hosts, set "
+    "MASTER_ADDR there to an address that they can reach, or with a store, set GLOO_SOCKET_IFNAME"
+)
 
 
 class Store(Protocol):
@@ -65,8 +70,10 @@ async def host_meeting(
     store: Store | None,
     seconds: float,
     names: Names,
+    *,
+    is_hidden: bool,
 ) -> Meeting:
-    """Be rank 0."""
+    """Be rank 0. It ``is_hidden`` if it is on loopback although nobody has asked for that."""
     addresses = {0: own}
     links: dict[int, Peer] = {}
     failures: list[Failure] = []
@@ -80,7 +87,10 @@ async def host_meeting(
     def fail_for_absence(waited: float) -> None:
         missing = [rank for rank in range(size) if rank not in addresses]
         who = name_ranks([names[rank] for rank in missing])
-        fail(names.failure(f"{who} did not join within {waited:g} s", *missing, is_timeout=True))
+        message = f"{who} did not join within {waited:g} s"
+        if is_hidden:
+            message += f". Rank {names[0]} {_ONLY_LOOPBACK}"
+        fail(names.failure(message, *missing, is_timeout=True))
 
     async def listen_to(peer: Peer, rank: int) -> None:
         """A rank speaks again before the answer only when its own time has run out."""
@@ -161,7 +171,7 @@ async def join_meeting(
         host=own[0],
         port=own[1],
     )
-    link, notice = await _reach(agent, secret, request, first, store, seconds, names)
+    link, notice = await _reach(agent, secret, request, own[0], first, store, seconds, names)
     try:
         with anyio.CancelScope(deadline=deadline):
             if notice["kind"] == "wait":
@@ -178,6 +188,8 @@ async def join_meeting(
     if notice["kind"] != "welcome":
         raise wire.decode_failure(notice).error()
     table = [(str(host), int(port)) for host, port in notice["addresses"]]
+    # Rank 0 may know itself by a wildcard, or by a name that means something else here.
+    table[0] = first or table[0]
     return Meeting(table, {0: link})
 
 
@@ -189,6 +201,7 @@ async def _reach(
     agent: Agent,
     secret: GroupSecret,
     request: bytes,
+    own_host: str,
     first: Address | None,
     store: Store | None,
     seconds: float,
@@ -213,6 +226,11 @@ async def _reach(
                     refused, pause = secret.token, _FAILURE_LINGER
                 except (ConnectionError, TimeoutError) as error:
                     reason = str(error)
+                    if store is not None and is_loopback(address[0]) and not is_loopback(own_host):
+                        # Waiting cannot help, unless this entry too is about to be replaced.
+                        if refused == secret.token:
+                            raise names.blame(0, _ONLY_LOOPBACK).error() from error
+                        refused, pause = secret.token, _FAILURE_LINGER
                 else:
                     with suppress(anyio.BrokenResourceError, anyio.EndOfStream):
                         await link.send(request)
@@ -224,7 +242,7 @@ async def _reach(
     raise names.blame(0, f"did not join within {seconds:g} s: {reason}", is_timeout=True).error()
 
 
-# A store is called in a thread, because its calls block: PyTorch's get even waits for the key.
+# A store is called in a thread, because its calls block.
 
 
 async def _publish(store: Store | None, value: str) -> None:
@@ -232,11 +250,26 @@ async def _publish(store: Store | None, value: str) -> None:
         await anyio.to_thread.run_sync(store.set, _KEY, value.encode(), abandon_on_cancel=True)
 
 
+def _read(store: Store) -> Any:
+    """Return the entry, without waiting for it if the store has a way to ask.
+
+    PyTorch's ``get`` waits for the key. It gives up after the store's timeout and not the group's,
+    and until then it holds up every other call on the store, even once the group has given up.
+    """
+    if check := getattr(store, "check", None):
+        # A subclass of PyTorch's Store need not implement this. A store that has failed will
+        # raise again below.
+        with suppress(RuntimeError):
+            if not check([_KEY]):
+                return None
+    return store.get(_KEY)
+
+
 async def _look_up(store: Store | None, secret: GroupSecret) -> Address | None:
     """Return rank 0's address, and take up the token that comes with it."""
     assert store is not None
     try:
-        value = await anyio.to_thread.run_sync(store.get, _KEY, abandon_on_cancel=True)
+        value = await anyio.to_thread.run_sync(_read, store, abandon_on_cancel=True)
     except KeyError:
         return None
     text = value.decode() if isinstance(value, bytes) else value

@@ -276,7 +276,8 @@ def _destroyed(work: Work) -> Exception:
 
 
 def _host_of(store: Store) -> str | None:
-    """Return the host of a ``tcp://`` store, unless MASTER_ADDR is there to choose the network."""
+    """Return the host of a ``tcp://`` store, unless a variable is there to choose the network."""
     while isinstance(store, PrefixStore):
         store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) and not os.environ.get("MASTER_ADDR") else None
+    is_chosen = os.environ.get("MASTER_ADDR") or os.environ.get("GLOO_SOCKET_IFNAME")
+    return store.host if isinstance(store, TCPStore) and not is_chosen else None

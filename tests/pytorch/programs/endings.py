@@ -110,7 +110,7 @@ def scene_ctrl_c_while_joining(rank, join, store):
 
 
 def scene_a_tcp_store_without_master_addr(rank, join, store):
-    del os.environ["MASTER_ADDR"]
+    del os.environ["MASTER_ADDR"], os.environ["GLOO_SOCKET_IFNAME"]
     if rank == 0:
         tcp = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         store.set("port", str(tcp.port))
