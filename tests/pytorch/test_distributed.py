@@ -51,7 +51,7 @@ def functions_in(program, prefix):
 
 @pytest.mark.parametrize(("program", "size"), [("collectives.py", 3), ("training.py", 4)])
 def test_the_results_are_gloos(program, size, tmp_path):
-    done = torchrun(size, PROGRAMS / program, tmp_path)
+    done = python(PROGRAMS / program, tmp_path, str(size))
     assert done.returncode == 0, done.stderr
     assert not re.search("Traceback|Exception ignored|terminate called", done.stderr), done.stderr
     for rank in range(size):

@@ -1,5 +1,9 @@
 """Running many checks in one launch, since each launch spends seconds on importing PyTorch."""
 
+import gc
+import os
+import signal
+import socket
 import sys
 import warnings
 from datetime import timedelta
@@ -15,8 +19,30 @@ PATIENCE = timedelta(seconds=30)
 IS_PER_DEVICE = torch.__version__ >= "2.16"
 
 
+def fork_ranks(size):
+    """Return in each of ``size`` children, which have the variables that a launcher would set."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ.update(MASTER_PORT=str(probe.getsockname()[1]), WORLD_SIZE=str(size))
+    # Or each rank would spend seconds on collecting PyTorch as it exits.
+    gc.freeze()
+    children = []
+    for rank in range(size):
+        if not (child := os.fork()):
+            os.environ["RANK"] = str(rank)
+            # Nothing else would end a rank that hangs.
+            signal.alarm(180)
+            return
+        children.append(child)
+    statuses = [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+    sys.exit(f"the ranks ended with {statuses}" if any(statuses) else 0)
+
+
 def run_checks(names):
-    """Call each ``check_`` function, and list those that pass in the folder given as argument."""
+    """Call each ``check_`` function, and list those that pass in a folder.
+
+    The program's arguments are that folder and the number of ranks.
+    """
+    fork_ranks(int(sys.argv[2]))
     warnings.filterwarnings("ignore", category=FutureWarning)
     dist.init_process_group("anyrdma", timeout=PATIENCE)
     gloo = dist.new_group(backend="gloo", timeout=PATIENCE)
