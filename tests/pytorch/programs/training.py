@@ -1,6 +1,7 @@
 """PyTorch's ways of training in parallel, on anyrdma and on Gloo. It needs four ranks."""
 
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -8,7 +9,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from checking import as_on_gloo, run_checks
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import (
+    default_hooks,
+    post_localSGD_hook,
+    powerSGD_hook,
+    quantization_hooks,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -27,10 +33,10 @@ def weights_of(model):
     return {name: v.full_tensor() if isinstance(v, DTensor) else v for name, v in whole.items()}
 
 
-def train(model, seed=None, batch=lambda: torch.randn(8, 30)):
+def train(model, seed=None, batch=lambda: torch.randn(8, 30), steps=3):
     torch.manual_seed(100 + (dist.get_rank() if seed is None else seed))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for _ in range(3):
+    for _ in range(steps):
         optimizer.zero_grad()
         model(batch()).square().mean().backward()
         optimizer.step()
@@ -47,6 +53,12 @@ def split(model, mesh):
     return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
 
 
+def assert_the_same_on_every_rank(gloo, weights):
+    for weight in weights.values():
+        dist.broadcast(first := weight.clone(), 0, gloo)
+        assert torch.equal(first, weight)
+
+
 def check_ddp(gloo):
     def body(group, options):
         return train(DistributedDataParallel(new_model(), process_group=group, **options))
@@ -57,17 +69,67 @@ def check_ddp(gloo):
         {"find_unused_parameters": True},
         {"static_graph": True},
     ]:
-        for weight in as_on_gloo(gloo, body, options).values():
-            dist.broadcast(first := weight.clone(), 0, gloo)
-            assert torch.equal(first, weight)
+        assert_the_same_on_every_rank(gloo, as_on_gloo(gloo, body, options))
 
 
-def check_ddp_with_a_hook_sparse_gradients_and_uneven_inputs(gloo):
-    def hooked(group):
-        model = DistributedDataParallel(new_model(), process_group=group)
-        model.register_comm_hook(group, default_hooks.fp16_compress_hook)
-        return train(model)
+def train_with_a_hook(group, hook, new_state):
+    """Train over several buckets. Rank 1 is slow, so ranks' callbacks come in different orders."""
+    layers = [layer for _ in range(3) for layer in (nn.Linear(30, 30), nn.Tanh())]
+    model = DistributedDataParallel(
+        nn.Sequential(*layers), process_group=group, bucket_cap_mb=0.003
+    )
+    buckets = set()
 
+    def paced(state, bucket):
+        buckets.add(bucket.index())
+        future = hook(state, bucket)
+        if dist.get_backend(group) == "gloo":
+            # Gloo runs out of threads, or mixes buckets up, if several have callbacks that wait.
+            future.wait()
+        elif dist.get_rank() == 1:
+            time.sleep(0.01)
+        return future
+
+    model.register_comm_hook(new_state(group), paced)
+    weights = train(model, steps=5)
+    assert len(buckets) >= 3
+    return weights
+
+
+def check_ddp_hooks(gloo):
+    """Batched PowerSGD and the hooks for ZeRO do not run on Gloo."""
+
+    def low_rank(group, **options):
+        options = {"matrix_approximation_rank": 2, "start_powerSGD_iter": 2, **options}
+        return powerSGD_hook.PowerSGDState(group, **options)
+
+    def local_after_two_steps(group):
+        pairs = [dist.new_group(pair, backend=dist.get_backend(group)) for pair in ([0, 1], [2, 3])]
+        return post_localSGD_hook.PostLocalSGDState(group, pairs[dist.get_rank() // 2], 2)
+
+    def itself(group):
+        return group
+
+    # Where a hook rounds, a sum that is taken in another order may round the other way.
+    cases = [
+        (default_hooks.allreduce_hook, itself, 1e-6),
+        (default_hooks.fp16_compress_hook, itself, 1e-5),
+        (default_hooks.bf16_compress_hook, itself, 1e-4),
+        (powerSGD_hook.powerSGD_hook, low_rank, 1e-6),
+        (default_hooks.fp16_compress_wrapper(powerSGD_hook.powerSGD_hook), low_rank, 1e-4),
+        (post_localSGD_hook.post_localSGD_hook, local_after_two_steps, 1e-6),
+    ]
+    # On PyTorch 2.13 these fail on Gloo too.
+    if torch.__version__ >= "2.16":
+        cases.append((quantization_hooks.quantization_pertensor_hook, itself, 0))
+        cases.append((quantization_hooks.quantization_perchannel_hook, itself, 0))
+    for hook, new_state, tolerance in cases:
+        weights = as_on_gloo(gloo, train_with_a_hook, hook, new_state, atol=tolerance, rtol=0)
+        if new_state is not local_after_two_steps:
+            assert_the_same_on_every_rank(gloo, weights)
+
+
+def check_ddp_with_sparse_gradients_and_uneven_inputs(gloo):
     def sparse(group):
         model = DistributedDataParallel(nn.Embedding(50, 4, sparse=True), process_group=group)
         return train(model, batch=lambda: torch.randint(50, (8,)))
@@ -79,7 +141,6 @@ def check_ddp_with_a_hook_sparse_gradients_and_uneven_inputs(gloo):
                 model(torch.randn(8, 30)).mean().backward()
         return [parameter.grad for parameter in model.parameters()]
 
-    as_on_gloo(gloo, hooked, atol=1e-4, rtol=0)
     as_on_gloo(gloo, sparse)
     as_on_gloo(gloo, uneven)
 
