@@ -3,7 +3,7 @@
 import anyio
 from targets import soft_target
 
-from anyrdma.group import open_group
+from anyrdma.group import GroupError, open_group
 
 SOFT = soft_target()
 
@@ -13,6 +13,19 @@ class Store(dict):
 
     def set(self, key, value):
         self[key] = value
+
+
+def assert_all_name(outcomes, ranks, words):
+    for outcome in outcomes:
+        assert isinstance(outcome, GroupError), repr(outcome)
+        assert set(outcome.ranks) == set(ranks)
+        assert words in str(outcome)
+
+
+async def until(condition):
+    with anyio.fail_after(20):
+        while not condition():  # noqa: ASYNC110
+            await anyio.sleep(0.01)
 
 
 async def run_ranks(target, size, body, *, store=None, **keywords):

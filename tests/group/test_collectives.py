@@ -182,6 +182,7 @@ async def test_a_mistake_in_the_arguments_breaks_nothing(target):
             (lambda: group.all_reduce([four]), "one array"),
             (lambda: group.all_reduce(four[::2]), "not contiguous"),
             (lambda: group.broadcast(four, 2), "no rank 2"),
+            (lambda: group.broadcast(Pages(four, [1, 1], 8), 1 - group.rank), "a page twice"),
             (lambda: group.all_gather(numpy.zeros(5), four), "cannot share"),
             (lambda: group.all_gather(numpy.zeros(6), four), "3 elements for this rank, not 4"),
             (lambda: group.all_gather(numpy.zeros(8, int), four), "does not go with"),

@@ -4,18 +4,11 @@ import anyio
 import numpy
 import pytest
 from cancel_points import METHODS, Cut, cancelling_by
-from group_helpers import SOFT, Store, on_all_ranks, run_ranks
+from group_helpers import SOFT, Store, assert_all_name, on_all_ranks, run_ranks
 
-from anyrdma.group import GroupError, open_group
+from anyrdma.group import GroupError, _collective, _wire, open_group
 
 pytestmark = pytest.mark.anyio
-
-
-def assert_all_name(outcomes, ranks, words):
-    for outcome in outcomes:
-        assert isinstance(outcome, GroupError), repr(outcome)
-        assert set(outcome.ranks) == set(ranks)
-        assert words in str(outcome)
 
 
 @pytest.mark.parametrize("culprit", [0, 3])
@@ -140,6 +133,41 @@ async def test_silence_names_the_rank_that_is_missing_and_breaks_the_group():
     assert_all_name(await run_ranks(SOFT, 6, body, timeout=1), [3], "did not call barrier()")
 
 
+@pytest.mark.parametrize("where", ["the group", "a subgroup"])
+async def test_a_rank_that_waits_in_an_earlier_collective_is_not_blamed(where):
+    async def body(group):
+        if group.rank == 1:
+            raise await group.wait_broken()
+        # Only rank 2 runs out of time, and it waits for rank 0.
+        group.timeout = 0.1 if group.rank == 2 else None
+        if first := group if where == "the group" else await group.subgroup([0, 1]):
+            await first.gather(bytearray(first.size), bytes(1))
+        await group.broadcast(bytearray(1))
+
+    assert_all_name(await run_ranks(SOFT, 3, body), [1], "rank 1 did not call gather")
+
+
+async def test_ranks_that_wait_for_each_other_in_two_subgroups_say_so(monkeypatch):
+    async def body(group):
+        pair = await group.subgroup([0, 1], name="pair")
+        group.timeout = 0.1
+        await (pair if group.rank else group).barrier()
+
+    monkeypatch.setattr(_collective, "_ROUNDS", 1)
+    for outcome in await run_ranks(SOFT, 2, body):
+        assert isinstance(outcome, TimeoutError), repr(outcome)
+        assert "in time: it waits in barrier()" in str(outcome)
+        assert "barrier() on the subgroup 'pair'" in str(outcome)
+
+
+async def test_a_rank_of_another_version_is_refused(monkeypatch):
+    def older(kind, encode=_wire.encode_notice, **fields):
+        return encode(kind, **fields | ({"version": 1} if kind == "join" else {}))
+
+    monkeypatch.setattr(_wire, "encode_notice", older)
+    assert_all_name(await run_ranks(SOFT, 2, None), [0, 1], "rank 1 speaks version 1")
+
+
 @cancelling_by(*METHODS[:2])
 @pytest.mark.parametrize("count", [1, 20_000])
 async def test_cancelling_at_any_point_is_named_or_harmless(method, count):
@@ -187,7 +215,7 @@ async def test_one_collective_runs_at_a_time_and_none_after_closing():
             await group.barrier()
 
 
-async def test_a_rank_that_runs_far_ahead_is_held_back_and_loses_nothing():
+async def test_a_rank_that_runs_far_ahead_loses_nothing():
     async def body(group):
         for number in range(3000):
             await group.broadcast(value := numpy.array(number * (group.rank == 0)))

@@ -8,7 +8,7 @@ import threading
 import anyio
 import numpy
 import pytest
-from group_helpers import SOFT, Store, on_all_ranks, run_ranks
+from group_helpers import SOFT, Store, on_all_ranks, run_ranks, until
 
 from anyrdma import Options
 from anyrdma.group import GroupError, open_group
@@ -34,12 +34,6 @@ def connects(monkeypatch):
 
     monkeypatch.setattr(Agent, "connect", noting)
     return outcomes
-
-
-async def until(condition):
-    with anyio.fail_after(20):
-        while not condition():  # noqa: ASYNC110
-            await anyio.sleep(0.01)
 
 
 async def test_a_rank_may_open_the_next_group_while_rank_0_is_in_the_last(connects):

@@ -16,9 +16,17 @@ def test_a_step_is_these_bytes():
 
 def test_a_failure_is_these_bytes():
     failure = Failure("why", (1, 2), True)
-    data = b'{"kind":"failure","message":"why","ranks":[1,2],"timeout":true}'
+    data = b'{"kind":"failure","message":"why","ranks":[1,2],"timeout":true,"disagreement":false}'
     assert wire.encode_failure(failure) == data
     assert wire.decode_failure(wire.decode_notice(data)) == failure
+
+
+def test_a_goodbye_is_these_bytes():
+    goodbye = wire.Goodbye({bytes(8): 2}, True, wire.Step(wire.PROBE, bytes(8), 1, 0, b"f", b""))
+    data = b'{"kind":"left","rank":3,"counts":{"0000000000000000":2},"complete":true,"last":"%b"}'
+    data %= b"02 0000000000000000 0000000000000001 00000000 0001 66".replace(b" ", b"")
+    assert wire.encode_goodbye(3, goodbye) == data
+    assert wire.decode_goodbye(wire.decode_notice(data)) == goodbye
 
 
 @settings(derandomize=True, database=None, deadline=None)

@@ -28,7 +28,9 @@ from ._operands import (
     blocks_of,
     check_c_order,
     check_fit,
+    check_pages_apart,
     chunks_of,
+    chunks_to_lend,
     cut,
     even_counts,
     letting_go,
@@ -69,7 +71,7 @@ class Group:
         #: Ends each signature, so that even a rank that has not made this subgroup can name it.
         self._where = where
         self._contexts = contexts
-        self._context = contexts.get(name)
+        self._context = contexts.create(name)
         self._node = contexts.node
         self._members = members
         self._rank = members.index(self._node.rank)
@@ -99,7 +101,7 @@ class Group:
     @property
     def error(self) -> GroupError | None:
         """What broke the group, or ``None`` while it is whole."""
-        return None if self._node.failure is None else self._node.failure.error()
+        return None if self._node.failure is None else self._node.report(self._node.failure)
 
     async def wait_broken(self) -> GroupError:
         """Wait until the group breaks, and return :attr:`error`.
@@ -169,15 +171,20 @@ class Group:
             if size <= LONGEST_INLINE and not on_host:
                 call += " on a GPU"
             call += f", root={root})"
+            if self._rank != root:
+                check_pages_apart("arrays", found)
             algorithm: Callable[..., Awaitable[None]]
-            if size > _LONGEST_BY_TREE and self.size > 2:
-                longest = size // (_CHUNKS_PER_RANK * self.size)
-                data = chunks_of(found, min(max(longest, _SHORTEST_CHUNK), _LONGEST_CHUNK))
-                algorithm = moving.broadcast_along_chain
+            data: object
+            if size <= LONGEST_INLINE and on_host:
+                algorithm, (data,) = moving.broadcast_packed, chunks_of(found, size)
             else:
-                (data,) = chunks_of(found, size)
-                is_short = size <= LONGEST_INLINE and on_host
-                algorithm = moving.broadcast_packed if is_short else moving.broadcast_down_tree
+                longest = size
+                if size > _LONGEST_BY_TREE and self.size > 2:
+                    share = size // (_CHUNKS_PER_RANK * self.size)
+                    longest = min(max(share, _SHORTEST_CHUNK), _LONGEST_CHUNK)
+                algorithm, data = moving.broadcast_along_chain, chunks_to_lend(found, longest)
+                if len(data) == 1:
+                    algorithm, data = moving.broadcast_down_tree, data[0]
             filled = found.tensors if self._rank != root else []
             await self._run(call, moving.broadcast, found, algorithm, data, root, filled=filled)
 

@@ -3,14 +3,18 @@
 There are three kinds of link. The control links join rank 0 to every other rank, and rank 0 passes
 on what it hears, so news reaches all. Links for collectives, and the program's own, are made when
 they are first needed.
+
+Links for collectives are always read, so that no subgroup's unread messages hold up another's. What
+bounds them is the sender's credit. A rank that leaves says goodbye on each, and waits for the
+answer. By then the other end has seen all its messages, and has objected to any that it disputes.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -19,17 +23,26 @@ from .._util.signals import Signal
 from ..transfer import Agent, Offer, Peer
 from . import _wire as wire
 from ._rendezvous import Meeting, refuse_join
-from ._wire import Failure, Names
+from ._wire import Failure, Goodbye, GroupError, Names
 
 #: In seconds. A rank that fails drops its links, so the news of why gets this long to arrive.
 _NEWS_DELAY = 0.5
-#: Past this many early messages from a rank, its link is left unread, which holds the rank back.
-_MOST_EARLY = 1024
+#: Loans and probes take no credit, so there is room for those too. Only a rank that ignores its
+#: credit gets this far, and its link is then left unread.
+_MOST_HELD = 2 * wire.CREDIT
+_CREDIT_STEP = wire.CREDIT // 8
+
+
+class Message(NamedTuple):
+    step: wire.Step
+    #: The loan, unless all is in the header.
+    offer: Offer | None
+    cost: int
 
 
 class Node:
     #: Hears of each message about a collective, with the rank that sent it.
-    on_step: Callable[[int, wire.Step, Offer], None]
+    on_step: Callable[[int, Message], None]
     #: Hears when the group breaks, or a rank leaves.
     on_news: Callable[[], None]
 
@@ -41,10 +54,15 @@ class Node:
         self.tasks = tasks
         self.failure: Failure | None = None
         self.is_closed = False
-        #: For each rank that has left, how many collectives it had done in each context.
-        self.departures: dict[int, dict[str, int]] = {}
-        #: By rank, the messages that have arrived and are yet to be taken.
-        self.early: defaultdict[int, int] = defaultdict(int)
+        #: The ranks that have said goodbye. That may overtake their last messages.
+        self.departures: dict[int, Goodbye] = {}
+        #: The ranks from which nothing more will come.
+        self.gone: set[int] = set()
+        #: By rank, what may yet be sent there in headers.
+        self.credit: defaultdict[int, int] = defaultdict(lambda: wire.CREDIT)
+        #: By rank, the cost of its messages that are yet to be taken.
+        self.held: Counter[int] = Counter()
+        self._owed: Counter[int] = Counter()
         self.changes = Signal()
         self._agent = agent
         self._addresses = meeting.addresses
@@ -55,6 +73,12 @@ class Node:
         self._dialing: defaultdict[tuple[int, str], anyio.Lock] = defaultdict(anyio.Lock)
         self._own_links: dict[int, Peer] = {}
         self._telling = 0
+        #: The links for collectives that have not ended, and the rank at the other end of each.
+        self._open_links: dict[Peer, int] = {}
+        #: While this rank is leaving: its goodbye, and the links on which that awaits an answer.
+        self._goodbye: bytes | None = None
+        self._unanswered: set[Peer] = set()
+        self._has_reported = False
 
     def start(self) -> None:
         for rank, link in self._control.items():
@@ -65,23 +89,32 @@ class Node:
         if self.is_closed:
             raise anyio.ClosedResourceError("the group is closed")
         if self.failure is not None:
+            raise self.report(self.failure)
+
+    def report(self, failure: Failure) -> GroupError:
+        """Return the group's failure as an error that the program is about to see."""
+        self._has_reported = True
+        return failure.error()
+
+    def raise_unseen_disagreement(self) -> None:
+        """A call that only sends returns at once, so there may have been none left to raise it."""
+        if self.failure is not None and self.failure.is_disagreement and not self._has_reported:
             raise self.failure.error()
 
     def fail(self, failure: Failure) -> None:
         """Break the group, and tell every rank that has a link with this one."""
-        if self.failure is None and not self.is_closed:
+        if self.failure is None and (not self.is_closed or self._goodbye is not None):
             self.failure = failure
             self.tell(self._all_links, wire.encode_failure(failure))
             self.on_news()
             self.changes.notify()
 
-    async def blame(self, rank: int, what: str) -> None:
-        """Break the group because of ``rank``, unless news of an earlier cause comes first."""
+    async def wait_for_cause(self) -> None:
+        """Give news of an earlier failure time to come, before a rank is blamed."""
         await self._wait_for_news(lambda: self.failure is not None)
-        self.fail(self.names.blame(rank, what))
 
     async def _blame_unless_left(self, rank: int, what: str) -> None:
-        """As :meth:`blame`, when no collective awaits the rank, which was thus free to leave."""
+        """Blame a rank that no collective is known to need, and which was thus free to leave."""
         await self._wait_for_news(lambda: self.failure is not None or rank in self.departures)
         if rank not in self.departures:
             self.fail(self.names.blame(rank, what))
@@ -108,20 +141,40 @@ class Node:
         """Send a header in the background, connecting if need be."""
 
         async def send() -> None:
-            with suppress(OSError, anyio.BrokenResourceError, anyio.ClosedResourceError):
-                await (await self.link_to(rank)).send(header)
+            # A rank that is closing may take the first attempt, and then hang up.
+            for _ in range(2):
+                try:
+                    await (await self.link_to(rank)).send(header)
+                except ConnectionRefusedError:
+                    # While rank 0 is there, it tells what has become of the others.
+                    if rank in self.departures or 0 in self.departures:
+                        await self._note_if_gone(rank)
+                except (OSError, anyio.BrokenResourceError, anyio.ClosedResourceError):
+                    continue
+                return
 
         self.tasks.start_soon(send)
 
-    async def leave(self, counts: dict[str, int]) -> None:
-        """Say goodbye, and wait until all that there is to tell is on its way."""
+    async def _note_if_gone(self, rank: int) -> None:
+        await self.wait_for_cause()
+        if rank not in self._open_links.values():
+            self.gone.add(rank)
+            self.on_news()
+
+    async def leave(self, goodbye: Goodbye) -> None:
+        """Say goodbye, and wait for the answers, and until all that is to be told is on its way."""
         if self.failure is None:
-            self.tell(self._all_links, wire.encode_notice("left", rank=self.rank, counts=counts))
+            self._goodbye = wire.encode_goodbye(self.rank, goodbye)
+            self._unanswered.update(self._open_links)
+            self.tell(self._all_links, self._goodbye)
         self.is_closed = True
         self.on_news()
         self.changes.notify()
-        while self._telling:
-            await self.changes.wait()
+        try:
+            while self._telling or (self._unanswered and self.failure is None):
+                await self.changes.wait()
+        finally:
+            self._goodbye = None
 
     async def link_to(self, rank: int) -> Peer:
         async with self._dialing[rank, "link"]:
@@ -177,8 +230,12 @@ class Node:
     def _adopt(self, rank: int, link: Peer) -> None:
         self.links.setdefault(rank, link)
         self._all_links.append(link)
+        self._open_links[link] = rank
         if self.failure is not None:
             self.tell([link], wire.encode_failure(self.failure))
+        elif self._goodbye is not None:
+            self._unanswered.add(link)
+            self.tell([link], self._goodbye)
         self.tasks.start_soon(self._listen, rank, link)
 
     async def _accept(self) -> None:
@@ -213,13 +270,14 @@ class Node:
         is_control = self._control.get(rank) is link
         try:
             while True:
-                while not is_control and self.early[rank] >= _MOST_EARLY:
+                while not is_control and self.held[rank] >= _MOST_HELD:
                     await self.changes.wait()
                 offer = await link.receive()
-                if offer.header[0] == wire.NOTICE:
-                    self._on_notice(rank, wire.decode_notice(offer.header))
+                if is_control or (header := offer.header)[0] == wire.NOTICE:
+                    self._on_notice(rank, link, wire.decode_notice(offer.header))
                 else:
-                    self.on_step(rank, wire.decode_step(offer.header), offer)
+                    loan, cost = offer if offer.specs else None, len(header) + wire.STEP_COST
+                    self.on_step(rank, Message(wire.decode_step(header), loan, cost))
         except (anyio.EndOfStream, anyio.BrokenResourceError) as error:
             # If a link was made just as its rank left, the rank closes it without a goodbye.
             if is_control or not isinstance(error, anyio.EndOfStream):
@@ -230,27 +288,52 @@ class Node:
             self.fail(
                 self.names.blame(rank, f"sent rank {self.names[self.rank]} nonsense: {error}")
             )
+        if not is_control:
+            del self._open_links[link]
+            self._note_answer(link)
+            await self._note_if_gone(rank)
 
-    def taken(self, rank: int) -> None:
-        self.early[rank] -= 1
-        if self.early[rank] == _MOST_EARLY - 1:
+    def _note_answer(self, link: Peer) -> None:
+        self._unanswered.discard(link)
+        self.changes.notify()
+
+    def taken(self, rank: int, message: Message) -> None:
+        """Stop counting a message as held, and give back any credit that it took."""
+        step, offer, cost = message
+        if (held := self.held[rank]) >= _MOST_HELD:
             self.changes.notify()
+        self.held[rank] = held - cost
+        if offer is None and step.kind == wire.DATA:
+            self._owed[rank] = owed = self._owed[rank] + cost
+            if owed >= _CREDIT_STEP:
+                self.tell([self.links[rank]], wire.encode_notice("credit", bytes=owed))
+                self._owed[rank] = 0
 
-    def _on_notice(self, sender: int, notice: dict[str, Any]) -> None:
+    def _on_notice(self, sender: int, link: Peer, notice: dict[str, Any]) -> None:
         """Kinds that a later version may add are ignored."""
         if notice["kind"] == "failure":
             self.fail(wire.decode_failure(notice))
+        elif notice["kind"] == "credit":
+            self.credit[sender] += int(notice["bytes"])
         elif notice["kind"] == "call me":
             self.tasks.start_soon(self._call_back, sender)
-        elif notice["kind"] == "left" and (rank := int(notice["rank"])) not in self.departures:
-            counts = {str(context): int(count) for context, count in dict(notice["counts"]).items()}
-            if not 0 <= rank < len(self._addresses):
-                raise ValueError(f"there is no rank {rank}")
-            self.departures[rank] = counts
-            if self.rank == 0:
-                others = [
-                    link for each, link in self._control.items() if each not in self.departures
-                ]
-                self.tell(others, wire.encode_notice("left", rank=rank, counts=counts))
-            self.on_news()
-            self.changes.notify()
+        elif notice["kind"] == "farewell":
+            self._note_answer(link)
+        elif notice["kind"] == "left":
+            if (rank := int(notice["rank"])) not in self.departures:
+                self._on_goodbye(rank, wire.decode_goodbye(notice))
+            # If the group has broken, the news of that is the answer.
+            if link in self._open_links and self.failure is None:
+                self.tell([link], wire.encode_notice("farewell"))
+
+    def _on_goodbye(self, rank: int, goodbye: Goodbye) -> None:
+        if not 0 <= rank < len(self._addresses):
+            raise ValueError(f"there is no rank {rank}")
+        self.departures[rank] = goodbye
+        if self.rank == 0:
+            others = [link for each, link in self._control.items() if each not in self.departures]
+            self.tell(others, wire.encode_goodbye(rank, goodbye))
+        if goodbye.last is not None:
+            self.on_step(rank, Message(goodbye.last, None, 0))
+        self.on_news()
+        self.changes.notify()

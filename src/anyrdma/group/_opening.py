@@ -114,11 +114,12 @@ async def open_group(
             except BaseException as error:
                 node.fail(names.blame(rank, f"raised {error!r}"))
                 with anyio.move_on_after(_FAILURE_NOTICE_TIMEOUT):
-                    await node.leave(contexts.counts())
+                    await node.leave(contexts.goodbye())
                 # This aborts the agent, whose graceful close would wait for ranks that are frozen.
                 raise
             with anyio.move_on_after(patience):
-                await node.leave(contexts.counts())
+                await node.leave(contexts.goodbye())
+            node.raise_unseen_disagreement()
             if node.failure is not None:
                 closing.deadline = anyio.current_time() + _BROKEN_CLOSE_TIMEOUT
 

@@ -14,13 +14,15 @@ from traceback import clear_frames
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from .._util.describing import Ranges, describe
-from .._util.layout import Arrays, Structure, extents_of
+from .._util.layout import Arrays, Paging, Structure, extents_of
 from .._util.tensors import Tensor, tensor_of, use_a_copy
 from ..transfer import Spec
 
 #: In a signature, more specs than this are replaced by a digest.
 _SPECS_SHOWN = 3
 _LONGEST_TEXT = 400
+#: A chunk has at most this many ranges, or pages of each array, so that it fits in one offer.
+_MOST_PARTS = 1 << 19
 
 
 _P = ParamSpec("_P")
@@ -97,6 +99,11 @@ def check_c_order(name: str, spec: Spec) -> None:
         raise ValueError(f"{name} is in Fortran order; {remedy}")
 
 
+def check_pages_apart(name: str, arrays: Arrays) -> None:
+    if (paging := arrays.paging) and len(set(paging.offsets)) != len(paging.offsets):
+        raise ValueError(f"{name} has a page twice, so one would overwrite the other")
+
+
 def check_fit(name: str, blocks: Sequence[Operand], own: Operand, rank: int) -> None:
     """Check that ``blocks`` are of the kind of ``own``, and that this rank's is as long."""
     for block in blocks:
@@ -156,18 +163,36 @@ def shorten(texts: Sequence[str], what: str) -> str:
 
 
 def chunks_of(arrays: Arrays, longest: int) -> list[Ranges]:
-    """Cut any arrays into lists of byte ranges, each with ``longest`` bytes but the last."""
+    """Cut any arrays into lists of byte ranges, each with at most ``longest`` bytes."""
     chunks = [Ranges()]
     room = longest
     for buffer, spec in zip(arrays.buffers, arrays.specs, strict=True):
         for offset, length in extents_of(arrays.paging, 0, spec.nbytes):
             while length:
-                if not room:
+                if not room or len(chunks[-1]) == _MOST_PARTS:
                     chunks.append(Ranges())
                     room = longest
                 size = min(length, room)
                 chunks[-1].append(buffer.part(offset, size, writable=buffer.writable).registrable)
                 offset, length, room = offset + size, length - size, room - size
+    return chunks
+
+
+def chunks_to_lend(arrays: Arrays, longest: int) -> Sequence[Ranges | Arrays]:
+    """As :func:`chunks_of`, but pages stay pages, which cost a transfer far less than ranges."""
+    if arrays.paging is None or not 0 < arrays.paging.page_bytes * len(arrays.specs) <= longest:
+        return chunks_of(arrays, longest)
+    offsets, page_bytes = arrays.paging
+    step = min(longest // (page_bytes * len(arrays.specs)), _MOST_PARTS)
+    chunks = []
+    for start in range(0, len(offsets), step):
+        chunks.append(chunk := Arrays(Structure.SEQUENCE))
+        chunk.paging = Paging(offsets[start : start + step], page_bytes)
+        count = len(chunk.paging.offsets)
+        spec = Spec(None, "uint8", (count, page_bytes), count * page_bytes, 1, "C")
+        chunk.specs, chunk.buffers = [spec] * len(arrays.specs), arrays.buffers
+        # The broadcast holds the memory, and has itself checked how the arrays overlap.
+        chunk.is_kept = chunk.are_apart = True
     return chunks
 
 

@@ -52,9 +52,13 @@ def refuse_join(
 ) -> Failure | None:
     """Say what is wrong with a rank's request to join, if anything."""
     rank = int(notice["rank"])
+    # This group may have no such rank, so it says itself what its global number is.
+    number = int(notice.get("number", rank))
+    if notice["version"] != wire.VERSION:
+        versions = f"version {notice['version']} of the group's protocol, and rank {names[0]}"
+        message = f"rank {number} speaks {versions} version {wire.VERSION}; upgrade all together"
+        return names.failure(message)._replace(ranks=(number, names[0]))
     if notice["size"] != size or not 0 <= rank < size:
-        # This group may have no such rank, so it says itself what its global number is.
-        number = int(notice.get("number", rank))
         message = f"rank {number} takes the group's size to be {notice['size']}, and rank"
         return names.failure(f"{message} {names[0]} {size}")._replace(ranks=(number, names[0]))
     if rank == 0 or rank in taken:

@@ -15,9 +15,13 @@ from anyio import BrokenResourceError
 
 from .. import RdmaError
 
-VERSION: Final = 1
+VERSION: Final = 2
 #: Up to this many bytes travel in the header, which saves the round trips of a loan.
 LONGEST_INLINE: Final = 32 << 10
+#: What a rank may have sent another in headers that are yet to be taken, and what each counts
+#: beyond its length. Past that even short data is lent, and so only its own collective waits.
+CREDIT: Final = 64 << 20
+STEP_COST: Final = 1024
 
 #: These concern one collective.
 DATA, PROBE, BLAME, PRESENT = range(1, 5)
@@ -42,6 +46,8 @@ class Failure(NamedTuple):
     message: str
     ranks: tuple[int, ...]
     is_timeout: bool = False
+    #: If so, a call that has returned may not have done what it seemed to.
+    is_disagreement: bool = False
 
     def error(self) -> GroupError:
         error = (GroupTimeoutError if self.is_timeout else GroupError)(self.message)
@@ -83,6 +89,21 @@ class Step(NamedTuple):
     payload: bytes
 
 
+class Goodbye(NamedTuple):
+    """What a rank that leaves says of its calls. Its size is bounded, however many they were."""
+
+    #: How many collectives it has begun in the contexts that it used last.
+    counts: dict[bytes, int]
+    #: Whether it has begun none in any other.
+    is_complete: bool
+    #: A probe for its last collective, which it will not be there to answer for.
+    last: Step | None
+
+    def rules_out(self, context: bytes, number: int) -> bool:
+        """Say whether the rank is known not to have begun this collective."""
+        return self.counts.get(context, 0 if self.is_complete else number + 1) <= number
+
+
 def encode_step(
     kind: int,
     context: bytes,
@@ -121,10 +142,25 @@ def decode_notice(header: bytes) -> dict[str, Any]:
 
 
 def encode_failure(failure: Failure) -> bytes:
-    message, ranks, is_timeout = failure
-    return encode_notice("failure", message=message[:4096], ranks=ranks, timeout=is_timeout)
+    message, ranks, timeout, disagreement = failure
+    return encode_notice(
+        "failure", message=message[:4096], ranks=ranks, timeout=timeout, disagreement=disagreement
+    )
 
 
 def decode_failure(notice: dict[str, Any]) -> Failure:
     ranks = tuple(map(int, notice["ranks"]))
-    return Failure(str(notice["message"]), ranks, bool(notice["timeout"]))
+    flags = bool(notice["timeout"]), bool(notice.get("disagreement"))
+    return Failure(str(notice["message"]), ranks, *flags)
+
+
+def encode_goodbye(rank: int, goodbye: Goodbye) -> bytes:
+    counts = {context.hex(): count for context, count in goodbye.counts.items()}
+    last = goodbye.last and encode_step(*goodbye.last).hex()
+    return encode_notice("left", rank=rank, counts=counts, complete=goodbye.is_complete, last=last)
+
+
+def decode_goodbye(notice: dict[str, Any]) -> Goodbye:
+    counts = {bytes.fromhex(name): int(count) for name, count in dict(notice["counts"]).items()}
+    last = None if notice["last"] is None else decode_step(bytes.fromhex(notice["last"]))
+    return Goodbye(counts, bool(notice["complete"]), last and last._replace(kind=PROBE))
