@@ -8,6 +8,7 @@ import host_grpc as rpc
 import host_workloads as work
 from host_asyncio import AsyncioRoundTrip
 from host_dask import DaskComm
+from host_group import MovingPages
 from host_isolation import Isolated
 from host_transfer import Anyrdma, Layout, Mooncake, Nixl
 from host_trial import Fastest, Side, Trial
@@ -80,6 +81,12 @@ def dask_case(name: str, size: int) -> Case:
     figures = {name: "GB/s" if size else "µs"}
     sides = DaskComm("rdma", size), DaskComm("tcp", size)
     return Case(figures, *sides, "tcp://", None, "higher" if size else "lower", ("asyncio",))
+
+
+def broadcast_case(count: int) -> Case:
+    layout = Layout(64, count, 2 * count)
+    sides = MovingPages(layout, by_broadcast=True), MovingPages(layout, by_broadcast=False)
+    return Case({f"a broadcast of {count:,} pages": "CPU ms"}, *sides, "a transfer", target=2.0)
 
 
 def transfer_cases(key: str, name: str, layout: Layout, target: float) -> dict[str, Case]:
@@ -165,4 +172,6 @@ CASES = {
     "dask-small": dask_case("Dask, a small request and its reply", 0),
     **transfer_cases("transfer", "a transfer of 8 MiB", Layout(8 * MIB), 0.6),
     **transfer_cases("pages", "a transfer of 1,024 scattered pages", Layout(PAGE, 1024, 4096), 1.0),
+    "broadcast-pages": broadcast_case(320_000),
+    "broadcast-million": broadcast_case(1_000_000),
 }
