@@ -49,7 +49,10 @@ def functions_in(program, prefix):
     return re.findall(rf"^def ({prefix}\w+)", (PROGRAMS / program).read_text(), re.MULTILINE)
 
 
-@pytest.mark.parametrize(("program", "size"), [("collectives.py", 3), ("training.py", 4)])
+@pytest.mark.parametrize(
+    ("program", "size"),
+    [("collectives.py", 3), ("training.py", 4), ("callbacks.py", 2), ("tools.py", 2)],
+)
 def test_the_results_are_gloos(program, size, tmp_path):
     done = python(PROGRAMS / program, tmp_path, str(size))
     assert done.returncode == 0, done.stderr

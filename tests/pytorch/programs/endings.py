@@ -5,6 +5,7 @@ No launcher is there to stop the survivors, so they must find out for themselves
 
 import gc
 import json
+import multiprocessing
 import os
 import signal
 import socket
@@ -142,6 +143,61 @@ def scene_exit_without_destroy(rank, join, store):
         assert last == 7
         with pytest.raises(RuntimeError, match="rank 2 has left"):
             dist.recv(last, 2)
+
+
+def in_a_forked_process(function):
+    """multiprocessing ends such a child without Python's own exit handlers."""
+    (process := multiprocessing.get_context("fork").Process(target=function)).start()
+    process.join()
+    assert process.exitcode == 0
+
+
+def scene_a_forked_process_sends_and_returns(rank, join, store):
+    def child():
+        join()
+        if rank == 1:
+            store.wait(["0", "2"])
+            for source in 0, 2:
+                dist.recv(tensor := torch.empty(16), source)
+                assert (tensor == source).all()
+        else:
+            dist.send(torch.full((16,), 1.0 * rank), 1)
+
+    in_a_forked_process(child)
+    store.set(str(rank), "")
+
+
+def scene_futures_after_a_fork(rank, join, store):
+    def twice():
+        future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
+        return future.then(lambda done: dist.all_reduce(done.value()[0]) or done.value()[0]).wait()
+
+    def child():
+        dist.destroy_process_group()
+        fresh = dist.PrefixStore("child", store)
+        dist.init_process_group("anyrdma", store=fresh, rank=rank, world_size=SIZE)
+        assert twice() == SIZE * SIZE
+
+    join()
+    assert twice() == SIZE * SIZE
+    # The child inherits a future that will never finish for it.
+    if rank == 0:
+        unfinished = dist.barrier(async_op=True).get_future()
+    in_a_forked_process(child)
+    unfinished.wait() if rank == 0 else dist.barrier()
+    assert twice() == SIZE * SIZE
+
+
+def scene_errors_name_global_ranks_and_the_group(rank, join, store):
+    join()
+    pair = dist.new_group([1, 2], timeout=FOR_EVER)
+    if rank == 1:
+        pair.set_timeout(SECOND / 4)
+        with pytest.raises(RuntimeError, match="recv from rank 2 with tag 0 in group '1' timed"):
+            dist.recv(torch.empty(1), 2, pair)
+        with pytest.raises(RuntimeError, match="group '1'.*rank 2 did not call all_reduce"):
+            dist.all_reduce(torch.ones(1), group=pair)
+    dist.barrier()
 
 
 def scene_destroy_and_start_again(rank, join, store):

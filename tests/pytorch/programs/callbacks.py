@@ -1,0 +1,155 @@
+"""Futures whose callbacks start collectives. Gloo leaves their order to chance, so it is no guide.
+
+It needs two ranks.
+"""
+
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from checking import run_checks
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power_sgd
+from torch.nn.parallel import DistributedDataParallel
+
+
+def start(value, group=None):
+    return dist.all_reduce(torch.tensor([float(value)]), group=group, async_op=True).get_future()
+
+
+def total(value, group=None):
+    dist.all_reduce(tensor := torch.tensor([float(value)]), group=group)
+    return tensor.item()
+
+
+def again(done):
+    return total(done.value()[0].item())
+
+
+def after_rank_0(gloo, body):
+    """Rank 0 attaches its callbacks to unfinished futures, and rank 1 to finished ones."""
+    if dist.get_rank() == 1:
+        dist.barrier(gloo)
+        return body(lambda future: (future.wait(), future)[1])
+    result = body(lambda future: future)
+    dist.barrier(gloo)
+    return result
+
+
+def check_a_slow_callback_is_not_overtaken(gloo):
+    def slowly(_):
+        time.sleep(0.2 * dist.get_rank())
+        return total(1)
+
+    futures = start(0).then(slowly), start(0).then(lambda _: total(100))
+    assert total(10_000) == 20_000
+    assert [future.wait() for future in futures] == [2, 200]
+
+
+def check_it_does_not_matter_which_thread_runs_a_callback(gloo):
+    def at_once(ready):
+        return [ready(start(n)).then(again).then(lambda done: total(done.value())) for n in (1, 10)]
+
+    def later(ready):
+        return [ready(future).then(again) for future in [start(2), start(20)]]
+
+    def nested(ready):
+        def outer(done):
+            return ready(start(done.value()[0].item())).then(again), total(7)
+
+        return [ready(start(n)).then(outer) for n in (1, 10)]
+
+    for body in at_once, later:
+        futures = after_rank_0(gloo, body)
+        assert total(1000) == 2000
+        assert [future.wait() for future in futures] == [8, 80]
+    results = [future.wait() for future in after_rank_0(gloo, nested)]
+    assert [(inner.wait(), own) for inner, own in results] == [(8, 14), (80, 14)]
+
+
+def check_callbacks_may_use_another_group(gloo):
+    other = dist.new_group()
+
+    def body(ready):
+        return [ready(start(n)).then(lambda _, n=n: total(n, other)) for n in (1, 100)]
+
+    assert [future.wait() for future in after_rank_0(gloo, body)] == [2, 200]
+    dist.destroy_process_group(other)
+
+
+def check_callbacks_in_different_orders_raise(gloo):
+    def body(ready):
+        return [ready(future).then(again) for future in reversed([start(1), start(100)])]
+
+    for future in after_rank_0(gloo, body):
+        with pytest.raises(RuntimeError, match=r"ranks 0 and 1 disagree.*attach each callback"):
+            future.wait()
+    assert total(1) == 2
+
+
+def check_any_number_of_callbacks_may_wait(gloo):
+    count = 400
+    futures = after_rank_0(gloo, lambda ready: [ready(start(n)).then(again) for n in range(count)])
+    assert [future.wait() for future in futures] == [4 * n for n in range(count)]
+
+    def for_the_last(ready):
+        *others, last = [start(n) for n in range(count)]
+        return [future.then(lambda _: last.wait()[0].item()) for future in others]
+
+    assert {future.wait() for future in after_rank_0(gloo, for_the_last)} == {2 * (count - 1)}
+
+
+def check_a_blocked_callback_holds_up_only_later_callbacks(gloo):
+    hasty, release = dist.new_group(), threading.Event()
+    if dist.get_rank() == 1:
+        dist.barrier(gloo)
+        start(1, hasty), start(1, hasty)
+        assert total(1, hasty) == 2
+    else:
+        blocked = start(1, hasty).then(lambda _: release.wait())
+        second = start(1, hasty)
+        dist.barrier(gloo)
+        assert total(1, hasty) == second.wait()[0] == 2
+        hasty.set_timeout(timedelta(seconds=0.1))
+        with pytest.raises(RuntimeError, match="must follow the futures that were asked for"):
+            second.then(lambda _: total(1, hasty)).wait()
+        release.set()
+        assert blocked.wait()
+    dist.barrier(gloo)
+    dist.destroy_process_group(hasty)
+
+
+def check_destroying_a_group_lets_its_callbacks_finish(gloo):
+    group = dist.new_group()
+    future = after_rank_0(
+        gloo, lambda ready: ready(start(1, group)).then(lambda _: total(3, group))
+    )
+    dist.destroy_process_group(group)
+    assert future.wait() == 6
+
+
+def check_power_sgd_with_many_buckets(gloo):
+    """The reference is the same hook on Gloo, made to finish each bucket before the next."""
+
+    def one_at_a_time(state, bucket):
+        (future := power_sgd.powerSGD_hook(state, bucket)).wait()
+        return future
+
+    gradients = []
+    for group, hook in (dist.group.WORLD, power_sgd.powerSGD_hook), (gloo, one_at_a_time):
+        torch.manual_seed(dist.get_rank())
+        layers = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6)))
+        model = DistributedDataParallel(layers, process_group=group, bucket_cap_mb=0.004)
+        model.register_comm_hook(power_sgd.PowerSGDState(group, start_powerSGD_iter=2), hook)
+        for _ in range(8):
+            model.zero_grad()
+            model(torch.randn(4, 32)).square().sum().backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+if __name__ == "__main__":
+    run_checks(dict(globals()))
