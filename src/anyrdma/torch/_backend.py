@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
+from torch.distributed import Store
 
 from ._calls import Calls
 from ._runner import Runner
@@ -65,9 +66,25 @@ class Backend(Calls, c10d.Backend):
     def options(self) -> c10d.Backend.Options:
         return c10d.Backend.Options(NAME, timedelta(seconds=self._runner.timeout))
 
+    @property
+    def supports_splitting(self) -> bool:
+        return True
+
+    def split(self, store: Store, ranks: list[int], options: Any) -> Backend | None:
+        """A device mesh on GPUs splits the back ends of all devices, and so this one too."""
+        parent = self._runner
+        if parent.rank not in ranks:
+            return None
+        rank, members = ranks.index(parent.rank), [parent.ranks[each] for each in ranks]
+        seconds = options._timeout.total_seconds()
+        return Backend(Runner(store, rank, members, options.group_name, seconds))
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """A rank outside a new group has no part in making it."""
+
 
 class ProcessGroup(Calls, dist.ProcessGroup):
-    def __init__(self, runner: Runner, store: dist.Store) -> None:
+    def __init__(self, runner: Runner, store: Store) -> None:
         dist.ProcessGroup.__init__(self, runner.rank, len(runner.ranks))
         self._runner = runner
         self._store = store
@@ -92,7 +109,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def get_group_store(self) -> dist.Store:
+    def get_group_store(self) -> Store:
         return self._store
 
     @property

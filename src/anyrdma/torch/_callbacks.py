@@ -16,26 +16,22 @@ There is one line for the process, since a callback may use another group than i
 
 from __future__ import annotations
 
-import inspect
 import os
-import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from types import FrameType
 
-import torch
 from torch import Tensor
+
+from ._frames import running_callback
 
 #: In seconds. If no queued future has been taken for this long, another thread is started.
 _STALL = 0.005
 #: In seconds. Once a group has ended, its callbacks have this long to notice.
 _GRACE = 2.0
-#: The methods of a future that run callbacks.
-_CALLERS = frozenset({"then", "add_done_callback", "set_result", "set_exception"})
 
 
 class Results(list[Tensor]):
@@ -106,34 +102,16 @@ def wait_for_turn(seconds: float) -> bool:
 
 
 def calling_callback(callbacks: Callbacks) -> str | None:
-    """Describe the callback that this thread is in, if any, in words that all ranks share.
-
-    PyTorch keeps no record of that, and hands programs a future of its own in place of ours. So we
-    look for a function that has a future as an argument, and that a future's method has called.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        caller = frame.f_back
-        if caller is None or not _CALLERS.isdisjoint(caller.f_code.co_names):
-            for future in _futures_passed_to(frame):
-                # A future that has failed raises its error here.
-                with suppress(Exception):
-                    value = future.value()
-                    if isinstance(value, Results) and value.origin[0] == id(callbacks):
-                        return f"a callback of {value.origin[1]}"
-                return f"the callback {frame.f_code.co_name}"
-        frame = caller
-    return None
-
-
-def _futures_passed_to(frame: FrameType) -> list[torch.Future]:
-    names, rest, _ = inspect.getargs(frame.f_code)
-    if not names and rest is None:
-        return []
-    values = [frame.f_locals.get(name) for name in names]
-    if rest is not None and isinstance(others := frame.f_locals.get(rest), tuple):
-        values += others
-    return [value for value in values if isinstance(value, torch.Future) and value.done()]
+    """Describe the callback that this thread is in, if any, in words that all ranks share."""
+    if (found := running_callback()) is None:
+        return None
+    name, future = found
+    # A future that has failed raises its error here.
+    with suppress(Exception):
+        value = future.value() if future.done() else None
+        if isinstance(value, Results) and value.origin[0] == id(callbacks):
+            return f"a callback of {value.origin[1]}"
+    return f"the callback {name}"
 
 
 class Callbacks:

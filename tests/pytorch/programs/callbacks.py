@@ -70,6 +70,17 @@ def check_it_does_not_matter_which_thread_runs_a_callback(gloo):
     assert [(inner.wait(), own) for inner, own in results] == [(8, 14), (80, 14)]
 
 
+def check_a_function_that_is_merely_given_a_future_is_no_callback(gloo):
+    def step(future):
+        return total(1)
+
+    if dist.get_rank():
+        assert step(start(5).then(lambda done: done.value())) == 2
+    else:
+        start(5)
+        assert total(1) == 2
+
+
 def check_callbacks_may_use_another_group(gloo):
     other = dist.new_group()
 

@@ -195,7 +195,7 @@ def scene_errors_name_global_ranks_and_the_group(rank, join, store):
         pair.set_timeout(SECOND / 4)
         with pytest.raises(RuntimeError, match="recv from rank 2 with tag 0 in group '1' timed"):
             dist.recv(torch.empty(1), 2, pair)
-        with pytest.raises(RuntimeError, match="group '1'.*rank 2 did not call all_reduce"):
+        with pytest.raises(RuntimeError, match=r"group '1'.*rank 2 did not call all_reduce"):
             dist.all_reduce(torch.ones(1), group=pair)
     dist.barrier()
 

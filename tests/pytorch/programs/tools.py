@@ -83,6 +83,18 @@ def check_a_device_map_works_or_is_refused(gloo):
     dist.destroy_process_group(group)
 
 
+def check_splitting_a_group(gloo):
+    if IS_PER_DEVICE:
+        rank = dist.get_rank()
+        for ranks, totals in ([[0, 1]], [3, 3]), ([[0], [1]], [1, 2]), ([[1]], [None, 2]):
+            group = dist.split_group(split_ranks=ranks)
+            gc.collect()
+            if totals[rank] is not None:
+                dist.all_reduce(tensor := torch.tensor(1 + rank), group=group)
+                assert tensor == totals[rank]
+                dist.destroy_process_group(group)
+
+
 def check_the_profiler(gloo):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         dist.all_reduce(torch.ones(1))
