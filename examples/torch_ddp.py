@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import anyrdma.torch  # noqa: F401 (importing it registers the back end)
+import anyrdma.torch  # noqa: F401 (from 2.14 on, PyTorch does this itself)
 
 
 def main() -> None:
