@@ -349,7 +349,6 @@ def check_mistakes_leave_the_group_working(gloo):
     for complaint, call in {
         "no and of float32": lambda: dist.all_reduce(one, ReduceOp.BAND),
         "no RedOpType.PREMUL_SUM": lambda: dist.all_reduce(one, dist._make_nccl_premul_sum(2.0)),
-        "to_dense": lambda: dist.broadcast(one.to_sparse(), 0),
         "only ReduceOp.SUM": lambda: dist.all_reduce(one.to_sparse(), ReduceOp.MAX),
         "has no rank 7": lambda: dist.broadcast(one, 7),
         "has 2 arrays": lambda: dist.all_gather([one, one], one),
@@ -359,7 +358,10 @@ def check_mistakes_leave_the_group_working(gloo):
     }.items():
         with pytest.raises(ValueError, match=complaint):
             call()
+    # Later releases deal with these two in their dispatcher, as they do for Gloo.
     if not IS_PER_DEVICE:
+        with pytest.raises(ValueError, match="to_dense"):
+            dist.broadcast(one.to_sparse(), 0)
         with pytest.raises(ValueError, match="takes CPU tensors"):
             dist.all_reduce(torch.ones(1, device="meta"))
     sending = dist.isend(torch.ones(2), (rank + 1) % SIZE)
