@@ -36,6 +36,8 @@ class GroupError(RdmaError, BrokenResourceError):
 
     #: The ranks that the message names, by their numbers in :func:`open_group`'s ``ranks``.
     ranks: tuple[int, ...] = ()
+    #: Whether ranks made different calls. If so, even one that has returned may have gone wrong.
+    is_disagreement: bool = False
 
 
 class GroupTimeoutError(GroupError, TimeoutError):
@@ -51,7 +53,7 @@ class Failure(NamedTuple):
 
     def error(self) -> GroupError:
         error = (GroupTimeoutError if self.is_timeout else GroupError)(self.message)
-        error.ranks = self.ranks
+        error.ranks, error.is_disagreement = self.ranks, self.is_disagreement
         return error
 
 

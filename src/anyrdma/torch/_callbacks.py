@@ -108,7 +108,7 @@ def calling_callback(callbacks: Callbacks) -> str | None:
     name, future = found
     # A future that has failed raises its error here.
     with suppress(Exception):
-        value = future.value() if future.done() else None
+        value = future.value() if future is not None and future.done() else None
         if isinstance(value, Results) and value.origin[0] == id(callbacks):
             return f"a callback of {value.origin[1]}"
     return f"the callback {name}"

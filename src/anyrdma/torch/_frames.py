@@ -2,7 +2,8 @@
 
 PyTorch keeps no record of it, runs a callback inside ``then`` if the future is complete, and hands
 programs a future of its own in place of ours. What is left is the stack: a callback is a function
-that has a future as an argument, and whose caller is in a call of one of a future's methods.
+that has a future as an argument, and whose caller is in a call of one of a future's methods. If
+it has overwritten an argument, that may have been the future, and the caller alone decides.
 """
 
 from __future__ import annotations
@@ -18,10 +19,11 @@ import torch
 #: The methods of a future that run callbacks.
 _METHODS = frozenset({"then", "add_done_callback", "set_result", "set_exception"})
 _CALLS = frozenset({"CALL", "CALL_KW", "CALL_FUNCTION_EX"})
+_OVERWRITES = ("STORE_FAST", "STORE_DEREF", "DELETE_FAST", "DELETE_DEREF")
 
 
-def running_callback() -> tuple[str, torch.Future[object]] | None:
-    """Return the name and the future of the innermost callback, if there is one."""
+def running_callback() -> tuple[str, torch.Future[object] | None] | None:
+    """Return the innermost callback's name, and its future if it keeps that."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         caller = frame.f_back
@@ -33,6 +35,9 @@ def running_callback() -> tuple[str, torch.Future[object]] | None:
             for argument in _arguments_of(frame):
                 if isinstance(argument, torch.Future):
                     return frame.f_code.co_name, argument
+            # A method of such a name is what the caller has called, and so is not a callback.
+            if frame.f_code.co_name not in _METHODS and _overwrites_an_argument(frame.f_code):
+                return frame.f_code.co_name, None
         frame = caller
     return None
 
@@ -43,6 +48,19 @@ def _arguments_of(frame: FrameType) -> list[object]:
     if rest is not None and isinstance(others := frame.f_locals.get(rest), tuple):
         values += others
     return values
+
+
+@lru_cache(256)
+def _overwrites_an_argument(code: CodeType) -> bool:
+    names, rest, _ = inspect.getargs(code)
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.startswith(_OVERWRITES):
+            # From Python 3.13 on, one instruction may store a variable and then load or store one.
+            targets = instruction.argval
+            targets = targets if isinstance(targets, tuple) else (targets,)
+            if not {*names, rest}.isdisjoint(targets[: 1 if "LOAD" in instruction.opname else 2]):
+                return True
+    return False
 
 
 @lru_cache(256)

@@ -81,6 +81,9 @@ class Runner:
         self._changes = Signal()
         self._is_stopping = self._has_stopped = False
         self._is_closed = False
+        self._has_reported = False
+        #: A disagreement that came to light after the last call had returned.
+        self._unreported: GroupError | None = None
         self._joined = Work(f"joining group {name!r}", self.callbacks, [])
         self._unfinished = {self._joined}
         self._thread = LoopThread(self._running)
@@ -164,6 +167,8 @@ class Runner:
             for work in list(self._unfinished):
                 self._finish(work, _destroyed(work))
             self.callbacks.close()
+        if (error := self._unreported) is not None:
+            raise self._as_gloos(f"leaving group {self.name!r}", error)
 
     async def _serve(self) -> None:
         try:
@@ -187,6 +192,8 @@ class Runner:
                 self._finish(self._joined, error)
             elif not isinstance(error, GroupError):
                 raise
+            elif error.is_disagreement and not self._has_reported:
+                self._unreported = error
 
     async def _wait_until_finished(self) -> None:
         while not self._is_stopping:
@@ -209,7 +216,7 @@ class Runner:
             while not lane.jobs:
                 await lane.changes.wait()
             await self._run_first(lane, group)
-            if self._is_stopping:
+            if self._is_stopping or lane is self._callback_lane:
                 self._changes.notify()
 
     async def _run_first(self, lane: _Lane, group: Group) -> None:
@@ -219,6 +226,8 @@ class Runner:
             if job.callback is not None:
                 await agree_on_callback(group, job.callback, self.ranks)
             await job.function(group, *job.arguments)
+            if job.function is Group.barrier and lane is self._program_lane:
+                await self._wait_for_callback_lane()
         except Exception as error:
             failure = error
         else:
@@ -228,6 +237,13 @@ class Runner:
             group.timeout = self.timeout
         lane.jobs.popleft()
         self._finish(job.work, failure)
+
+    async def _wait_for_callback_lane(self) -> None:
+        """As on Gloo, a barrier ends only after all the collectives that were started before it."""
+        if jobs := self._callback_lane.jobs:
+            last = jobs[-1].work
+            while not last.is_completed():
+                await self._changes.wait()
 
     def _start_message(
         self, work: Work, function: Callable[..., Awaitable[int | None]], arguments: Any
@@ -262,13 +278,18 @@ class Runner:
             scope.cancel()
 
     def _finish(self, work: Work, error: Exception | None) -> None:
+        self._has_reported |= isinstance(error, GroupError)
         if isinstance(error, OSError | anyio.BrokenResourceError | DeclinedError | WithdrawnError):
-            # Programs catch what Gloo raises, which is a RuntimeError.
-            reason = str(error).removeprefix(f"group {self.name!r}: ")
-            cause, error = error, dist.DistBackendError(f"{work.name} failed: {reason}")
-            error.__cause__ = cause
+            error = self._as_gloos(work.name, error)
         self._unfinished.discard(work)
         work.finish(error)
+
+    def _as_gloos(self, call: str, cause: Exception) -> Exception:
+        """Programs catch what Gloo raises, which is a RuntimeError."""
+        reason = str(cause).removeprefix(f"group {self.name!r}: ")
+        error = dist.DistBackendError(f"{call} failed: {reason}")
+        error.__cause__ = cause
+        return error
 
 
 def _destroyed(work: Work) -> Exception:

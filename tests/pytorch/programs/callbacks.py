@@ -81,6 +81,29 @@ def check_a_function_that_is_merely_given_a_future_is_no_callback(gloo):
         assert total(1) == 2
 
 
+def check_a_callback_may_overwrite_its_argument(gloo):
+    def reusing(done):
+        done = done.value()[0]
+        return total(done.item())
+
+    def deleting(done):
+        value = done.value()[0].item()
+        del done
+        return total(value)
+
+    for callback in reusing, deleting:
+        future = after_rank_0(gloo, lambda ready, callback=callback: ready(start(1)).then(callback))
+        assert (total(1000), future.wait()) == (2000, 4)
+
+
+def check_a_barrier_waits_for_what_callbacks_have_started(gloo):
+    tensor = torch.ones(1 << 22)
+    work = start(0).then(lambda _: dist.all_reduce(tensor, async_op=True)).wait()
+    dist.barrier()
+    assert work.is_completed()
+    assert (tensor == 2).all()
+
+
 def check_callbacks_may_use_another_group(gloo):
     other = dist.new_group()
 

@@ -130,6 +130,26 @@ def scene_disagreement(rank, join, store):
         dist.all_reduce(torch.ones(1 + rank // 2))
 
 
+def scene_each_is_the_root_of_a_last_broadcast(rank, join, store):
+    def broadcast_and_leave():
+        dist.broadcast(torch.ones(1), 1, pair)
+        dist.destroy_process_group(pair)
+
+    join()
+    pair = dist.new_group([0, 1])
+    if rank == 0:
+        dist.broadcast(torch.ones(1), 0, pair)
+        store.set("0", "")
+        store.wait(["1"])
+        with pytest.raises(dist.DistBackendError, match=r"group '1'.*ranks 0 and 1 disagree"):
+            dist.destroy_process_group(pair)
+    elif rank == 1:
+        store.wait(["0"])
+        with pytest.raises(dist.DistBackendError, match="ranks 0 and 1 disagree"):
+            broadcast_and_leave()
+        store.set("1", "")
+
+
 def scene_exit_without_destroy(rank, join, store):
     join()
     if rank == 2:
