@@ -195,14 +195,26 @@ def lowest(session: nox.Session) -> None:
     session.run("pytest", "--form=compiled", *(session.posargs or TWO_WORKERS))
 
 
-# Sessions with PyTorch install with pip, whose settings are where people choose its CPU build.
+# The oldest PyTorch is installed with pip, whose settings are where people choose its CPU build.
 @nox.session(venv_backend="virtualenv")
 def torch(session: nox.Session) -> None:
-    """Type-check and test what needs PyTorch, which is too large for the other sessions."""
+    """Type-check and test what needs PyTorch, with the oldest release that is declared to work."""
     install_compiled(session, *group("torch"))
     # Files that are named are checked in spite of mypy's `exclude`.
     session.run("mypy", *Path("src/anyrdma/torch").glob("*.py"), "examples/torch_ddp.py")
     session.run("pytest", "--form=compiled", "tests/pytorch", *session.posargs)
+
+
+# pip takes minutes over the gigabytes of a CUDA build. UV_TORCH_BACKEND=cpu avoids those.
+@nox.session(venv_backend="uv")
+def torch_newest(session: nox.Session) -> None:
+    """Test what depends on PyTorch's version, with its newest release."""
+    install_compiled(session, "--upgrade-package=torch", "torch", *group("torch-tests"))
+    session.run("python", "-c", "from importlib.metadata import version; print(version('torch'))")
+    # The two files use a tensor only as memory, and other tests cover all that the example does.
+    left_out = [f"--ignore=tests/pytorch/test_{name}.py" for name in ("tensors", "transfer")]
+    left_out.append("--deselect=tests/pytorch/test_distributed.py::test_the_example_learns")
+    session.run("pytest", "--form=compiled", "tests/pytorch", *left_out, *session.posargs)
 
 
 @nox.session(venv_backend="virtualenv")
@@ -259,10 +271,12 @@ def everything(session: nox.Session) -> None:
     """Run every check, with all the cases of which the other sessions take a slice."""
     whole = {
         f"tests-{THIS_PYTHON}": ["--everything", *TWO_WORKERS],
+        "torch": ["--everything"],
+        "torch_newest": ["--everything"],
         "lab": ["--everything"],
     }
-    others = [*(f"wheels-{python}" for python in SUPPORTED), "lowest", "torch", "torch_lab"]
-    for name in *PLAIN, *others, "lab":
+    others = [*(f"wheels-{python}" for python in SUPPORTED), "lowest"]
+    for name in *PLAIN, *others, "torch", "torch_newest", "torch_lab", "lab":
         session.notify(name, whole.get(name, []))
 
 

@@ -26,6 +26,7 @@ jobs:
           - { session: docs, python: "3.11" }
           - { session: package, python: "3.11" }
           - { session: torch, python: "3.11" }
+          - { session: torch_newest, python: "3.11" }
           - { session: lowest, python: "3.11" }
           - { session: uncompiled, python: "3.11" }
           - { session: tests-3.11, python: "3.11" }
@@ -44,6 +45,8 @@ jobs:
             libibverbs-dev librdmacm-dev mpich openmpi-bin redis-tools tshark
       - run: pip install 'nox[uv]'
       - run: nox --error-on-missing-interpreters -s ${{ matrix.session }}
+        env:
+          UV_TORCH_BACKEND: cpu
 
   wheels:
     name: wheels-${{ matrix.python }}

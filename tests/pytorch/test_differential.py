@@ -17,7 +17,7 @@ PROGRAM = Path(__file__).parent / "programs/differential.py"
 
 @pytest.mark.timeout(1800)
 def test_random_programs_give_gloos_results(pytestconfig):
-    seeds = range(500 if pytestconfig.getoption("--everything") else 20)
+    seeds = range(500 if pytestconfig.getoption("--everything") else 12)
     done = subprocess.run(
         [sys.executable, PROGRAM, *map(str, seeds)], capture_output=True, text=True, check=False
     )

@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch._dynamo  # PyTorch imports this late, and every rank would pay for it.
 import torch.distributed as dist
 
 import anyrdma.torch  # noqa: F401
