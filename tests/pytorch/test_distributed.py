@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -83,6 +84,21 @@ def test_a_job_ends(scene, endings):
     assert statuses == [CASUALTIES.get((scene, rank), 0) for rank in range(3)], "\n".join(logs)
     for status, log in zip(statuses, logs, strict=True):
         assert log.endswith("ZeroDivisionError\n") if status == 1 else not log, log
+
+
+def test_naming_the_back_end_needs_no_import():
+    if tuple(map(int, metadata.version("torch").split(".")[:2])) < (2, 14):
+        pytest.skip("needs a PyTorch that has an entry point for back ends")
+    if not list(metadata.distributions(name="anyrdma")):
+        pytest.skip("needs anyrdma to be installed")
+    done = python(
+        "-c",
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('anyrdma', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "dist.barrier()\n"
+        "print(dist.get_backend())",
+    )
+    assert (done.returncode, done.stdout) == (0, "anyrdma\n"), done.stderr
 
 
 def test_the_example_learns():
