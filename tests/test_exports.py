@@ -27,7 +27,9 @@ ADAPTERS = {
     "http": "Transport",
     "testing": "connection_pair stream_pair",
     "transfer": """Agent BlockingAgent BlockingOffer BlockingPeer BlockingPinned DeclinedError Offer
-        Pages Peer Pinned Spec WithdrawnError open_agent open_blocking_agent""",
+        Pages Peer Pinned Spec WithdrawnError open_agent open_blocking_agent AgentStatistics
+        BlockingPublication Future PeerStatistics Publication PublicationStatistics RailStatistics
+        RemoteError TransferStatistics""",
 }
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 from .cuda import QueuedWork
 from .tensors import Tensor
+from .views import View
 
 _NO_BYTES = ctypes.c_char * 0
 
@@ -17,17 +18,17 @@ _NO_BYTES = ctypes.c_char * 0
 class Spec(NamedTuple):
     """What one array of an offer is."""
 
-    #: Its key in a mapping, or else ``None``.
+    #: Its key in a mapping, or in a nested structure its keys joined by dots; or else ``None``.
     name: str | None
     #: Such as ``"float32"`` or ``"bfloat16"``, whatever the library. Plain bytes are ``"uint8"``.
     dtype: str
-    #: For pages, their number and the elements in each.
+    #: For pages, their number and then the shape of one.
     shape: tuple[int, ...]
     #: Its size in bytes.
     nbytes: int
     #: The size of one element in bytes.
     itemsize: int
-    #: ``"C"``, or ``"F"`` for Fortran's order in memory.
+    #: ``"F"`` if it is contiguous in Fortran's order and not in C's, or else ``"C"``.
     order: str
 
 
@@ -36,34 +37,8 @@ class Structure(enum.IntEnum):
     SINGLE = 1
     SEQUENCE = 2
     MAPPING = 3
-
-
-class Paging(NamedTuple):
-    """Where each buffer of a transfer has its pages. A transfer sees them as if end to end."""
-
-    offsets: Sequence[int]
-    page_bytes: int
-
-
-def offset_of(paging: Paging | None, start: int, length: int) -> int | None:
-    """Return where some of an array's bytes are in its buffer, unless they are scattered."""
-    if paging is None:
-        return start
-    page, within = divmod(start, paging.page_bytes)
-    return paging.offsets[page] + within if within + length <= paging.page_bytes else None
-
-
-def extents_of(paging: Paging | None, start: int, length: int) -> Iterator[tuple[int, int]]:
-    """Yield the offset in the buffer and the length of each contiguous part of those bytes."""
-    if paging is None:
-        yield start, length
-        return
-    offsets, page_bytes = paging
-    page, within = divmod(start, page_bytes)
-    while length:
-        size = min(length, page_bytes - within)
-        yield offsets[page] + within, size
-        page, within, length = page + 1, 0, length - size
+    #: Anything else: it nests, has plain values, or has keys that are no strings.
+    TREE = 4
 
 
 def address_of(view: memoryview) -> int:
@@ -147,10 +122,12 @@ class Arrays:
         "are_apart",
         "buffers",
         "is_kept",
-        "paging",
+        "root",
         "specs",
         "structure",
         "tensors",
+        "tree",
+        "views",
         "work",
     )
 
@@ -158,7 +135,11 @@ class Arrays:
         self.structure = structure
         self.specs: list[Spec] = []
         self.buffers: list[Buffer] = []
-        self.paging: Paging | None = None
+        #: By position, for those that do not simply fill their buffers in C order.
+        self.views: dict[int, View] = {}
+        #: For ``Structure.TREE``: the tree, and what the program passed.
+        self.tree: Any = None
+        self.root: Any = None
         #: Whether a ``Pages`` holds the memory, for any number of calls.
         self.is_kept = False
         #: Whether it is known that no array would overwrite another, which saves looking.
@@ -175,6 +156,7 @@ class Arrays:
             for buffer in self.buffers:
                 buffer.release()
             self.tensors.clear()
+            self.root = None
             if self.work is not None:
                 self.work.close()
 
@@ -183,7 +165,7 @@ def label(structure: Structure, position: int, name: object) -> str:
     """Name an array in an error."""
     if structure is Structure.SINGLE:
         return "the array"
-    return f"array {name!r}" if structure is Structure.MAPPING else f"array {position}"
+    return f"array {position}" if name is None else f"array {name!r}"
 
 
 def overlap(written: Iterable[memoryview], read: Iterable[memoryview] = ()) -> bool:

@@ -39,6 +39,10 @@ _LONGEST_WAIT = 0.25
 _MOST_LOCKED_WAITS = 4
 
 
+#: What a task was waiting for when it was cancelled, so that a timeout can say so.
+last_awaited: contextvars.ContextVar[str] = contextvars.ContextVar("last_awaited")
+
+
 class _DeadlockError(RuntimeError):
     """A signal handler has interrupted code that holds a lock which the loop's thread needs."""
 
@@ -135,7 +139,15 @@ class _Condition(threading.Condition):
     __exit__ = property(lambda self: self._lock.__exit__)
 
 
-class Call(concurrent.futures.Future[_T]):
+class Future(concurrent.futures.Future[_T]):
+    """A call that is under way on an agent's thread. Its memory is safe once it is done."""
+
+    def start_cancel(self) -> None:
+        """Ask for the call to stop, and return at once, which ``cancel`` does not."""
+        raise NotImplementedError
+
+
+class Call(Future[_T]):
     """It is pending until its task has ended, so that ``cancel`` works for as long as that runs."""
 
     def __init__(
@@ -146,6 +158,7 @@ class Call(concurrent.futures.Future[_T]):
         self._thread = thread
         self._function: Callable[[], Awaitable[_T]] | None = partial(function, *arguments)
         self._seconds: float | None = None
+        self._awaited = ""
         self._scope: anyio.CancelScope | None = None
         self._is_unwanted = False
         #: ``run`` takes its error from here. The traceback comes to refer to this call, so an error
@@ -171,9 +184,13 @@ class Call(concurrent.futures.Future[_T]):
             raise
         return self
 
-    def run(self, timeout: float | None = None) -> _T:
-        """Return what the function does. Its own task keeps the time, so no late result is lost."""
+    def run(self, timeout: float | None = None, awaited: str = "the call to finish") -> _T:
+        """Return what the function does. Its own task keeps the time, so no late result is lost.
+
+        :param awaited: goes into the error of a timeout, unless the task has set ``last_awaited``
+        """
         try:
+            self._awaited = awaited
             self._thread.check_caller()
             self._seconds = seconds_in(timeout)
             self._errors = []
@@ -212,6 +229,10 @@ class Call(concurrent.futures.Future[_T]):
             thread.check_caller()
             _hasten(partial(thread.call_soon, self._interrupt), partial(thread.wait, self._ended))
         return self.cancelled()
+
+    def start_cancel(self) -> None:
+        if not self._is_ending:
+            self._thread.call_soon(self._interrupt)
 
     def result(self, timeout: float | None = None) -> _T:
         self._wait(timeout)
@@ -259,7 +280,10 @@ class Call(concurrent.futures.Future[_T]):
             with scope:
                 self._settle(self.set_result, await self._begin())
             if scope.cancelled_caught and not self._is_unwanted:
-                raise TimeoutError("the call did not finish within its timeout")
+                awaited = last_awaited.get(self._awaited)
+                raise TimeoutError(
+                    f"the timeout of {self._seconds:g} s ran out waiting for {awaited}"
+                )
         except Exception as error:
             # This frame is left out of the traceback, where it would make a cycle with the call.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
@@ -377,7 +401,7 @@ class LoopThread(Generic[_T]):
         if threading.current_thread() is self._thread:
             raise RuntimeError(
                 "a future's callback runs on the agent's own thread, so it cannot wait for the "
-                "agent; use start_send or start_read_into, or hand the work to another thread"
+                "agent; use the call's start_ form, or hand the work to another thread"
             )
 
     def wait(self, latch: Latch, seconds: float = math.inf) -> bool:
@@ -417,13 +441,13 @@ class LoopThread(Generic[_T]):
             return
         self.check_caller()
         try:
-            self._ask_to_stop(abort)
+            self.ask_to_stop(abort)
             self.wait(self._stopped)
         except _DeadlockError:
             # The closing goes on as soon as the handler has returned.
             return
         except BaseException:
-            _hasten(partial(self._ask_to_stop, True), partial(self.wait, self._stopped))
+            _hasten(partial(self.ask_to_stop, True), partial(self.wait, self._stopped))
             raise
         # Joining takes a lock too, so a handler must not do it again.
         if not self._is_joined:
@@ -436,7 +460,7 @@ class LoopThread(Generic[_T]):
         if error is not None:
             raise error
 
-    def _ask_to_stop(self, abort: bool) -> None:
+    def ask_to_stop(self, abort: bool = False) -> None:
         self._is_closing = True
         self.call_soon(lambda: self._abort.cancel() if abort else self._stop.set())
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .cuda import QueuedWork, driver, has_driver
 from .storages import Hold
+from .views import is_c_order, reach_of
 
 # DLPack's device types. Page-locked memory of CUDA and ROCm is the host's.
 _ON_HOST = {1, 3, 11}
@@ -37,7 +38,7 @@ _LEGACY_DEFAULT_STREAM = 1
 
 
 class Tensor(NamedTuple):
-    """A tensor whose elements lie end to end, in C order."""
+    """A tensor's first element, and what it is."""
 
     address: int
     nbytes: int
@@ -53,6 +54,8 @@ class Tensor(NamedTuple):
     is_pytorch: bool = False
     #: For a GPU's memory, what has to be done before a NIC may touch it.
     work: QueuedWork | None = None
+    #: In bytes, unless its elements lie end to end in C order.
+    strides: tuple[int, ...] | None = None
 
 
 class _DLTensor(ctypes.Structure):
@@ -99,11 +102,11 @@ def use_a_copy(copy: str) -> str:
     return f"to send it, pass {copy}; to fill it, read into such a copy and then copy that back"
 
 
-def find_tensor(value: Any, work: QueuedWork | None = None) -> Tensor:
+def find_tensor(value: Any, work: QueuedWork | None = None, *, any_strides: bool = False) -> Tensor:
     """Say where a tensor is, without copying it or touching its memory.
 
     :param work: gets a GPU tensor's stream, and is left for the caller to record
-    :raises ValueError: if it is not contiguous, or its library will not share it
+    :raises ValueError: if it has to be contiguous and is not, or its library will not share it
     """
     torch = sys.modules.get("torch")
     if isinstance(value, getattr(torch, "Tensor", ())):
@@ -112,6 +115,9 @@ def find_tensor(value: Any, work: QueuedWork | None = None) -> Tensor:
         tensor = _from_dlpack(value, work)
     else:
         tensor = _from_cuda_interface(value, work)
+    if tensor.strides is not None and not any_strides:
+        del tensor
+        raise ValueError(f"the tensor is not contiguous; {use_a_copy('tensor.contiguous()')}")
     if tensor.nbytes and not tensor.address:
         raise ValueError(_NO_MEMORY)
     if work is None and tensor.work is not None:
@@ -120,6 +126,10 @@ def find_tensor(value: Any, work: QueuedWork | None = None) -> Tensor:
 
 
 _NO_MEMORY = "the tensor has no memory: its storage is freed, or was never allocated"
+_SHARDED = (
+    "a DTensor has no memory of its own; anyrdma.weights moves it between any two shardings, and "
+    "its to_local() is this rank's part"
+)
 
 
 def _elsewhere(place: str) -> ValueError:
@@ -134,10 +144,6 @@ def _not_in_place(reason: object) -> ValueError:
     return ValueError(f"the tensor cannot be used in place ({reason}); {remedy}")
 
 
-def _not_contiguous() -> ValueError:
-    return ValueError(f"the tensor is not contiguous; {use_a_copy('tensor.contiguous()')}")
-
-
 def _from_pytorch(torch: Any, value: Any, work: QueuedWork | None) -> Tensor:
     """DLPack would not hold the memory, and refuses a tensor on any GPU but the current one."""
     if not (on_host := value.is_cpu) and (not value.is_cuda or torch.version.hip):
@@ -147,24 +153,28 @@ def _from_pytorch(torch: Any, value: Any, work: QueuedWork | None) -> Tensor:
     if value.is_neg() or value.is_conj():
         remedy = use_a_copy("tensor.resolve_conj().resolve_neg()")
         raise ValueError(f"the tensor's memory differs from its values; {remedy}")
-    if not value.is_contiguous():
-        raise _not_contiguous()
     address, nbytes, itemsize, hold = 0, value.nbytes, value.itemsize, None
+    dtype, shape, strides, reach = _pytorch_name(value.dtype), tuple(value.shape), None, nbytes
+    if not value.is_contiguous() and (
+        strides := _strides(shape, value.stride(), itemsize, itemsize)
+    ):
+        _, reach = reach_of(shape, strides, itemsize)
     if nbytes:
         storage, start = value.untyped_storage(), value.storage_offset() * itemsize
         # A subclass that wraps other tensors, such as DTensor, has a storage with no memory.
         if value.data_ptr() == start:
-            raise ValueError(_NO_MEMORY)
+            raise ValueError(_SHARDED if hasattr(value, "to_local") else _NO_MEMORY)
         hold = Hold(storage)
         address = value.data_ptr()
-        if start + nbytes > storage.nbytes():
+        if start + reach > storage.nbytes():
             del hold
             raise ValueError(_NO_MEMORY)
     if not on_host:
         work = work or QueuedWork()
         work.add(value.device.index, torch.cuda.current_stream(value.device).cuda_stream)
-    dtype, shape = _pytorch_name(value.dtype), tuple(value.shape)
-    return Tensor(address, nbytes, dtype, shape, itemsize, False, on_host, hold, value, True, work)
+    return Tensor(
+        address, nbytes, dtype, shape, itemsize, False, on_host, hold, value, True, work, strides
+    )
 
 
 @functools.cache
@@ -260,19 +270,20 @@ def _from_capsule(capsule: object, value: Any, work: QueuedWork | None) -> Tenso
         raise BufferError("its elements are not whole bytes")
     dtype = _FIXED_TYPES.get(code) or f"{_FAMILIES.get(code, 'void')}{bits}"
     shape = tuple(tensor.shape[: tensor.ndim])
-    if tensor.strides:
-        _check_contiguous(shape, tensor.strides[: tensor.ndim], 1)
+    itemsize = bits * lanes // 8
+    steps = tensor.strides[: tensor.ndim] if tensor.strides else None
     return Tensor(
         tensor.data + tensor.byte_offset,
-        math.prod(shape) * bits * lanes // 8,
+        math.prod(shape) * itemsize,
         dtype if lanes == 1 else f"{dtype}_x{lanes}",
         shape,
-        bits * lanes // 8,
+        itemsize,
         readonly,
         tensor.device_type in _ON_HOST,
         capsule,
         value,
         work=work,
+        strides=_strides(shape, steps, itemsize, itemsize),
     )
 
 
@@ -282,8 +293,7 @@ def _from_cuda_interface(value: Any, work: QueuedWork | None) -> Tensor:
         raise ValueError("the array has a mask, which would be lost; pass its data")
     kind, size = interface["typestr"][1], int(interface["typestr"][2:].partition("[")[0])
     shape = tuple(interface["shape"])
-    if interface.get("strides") is not None:
-        _check_contiguous(shape, interface["strides"], size)
+    strides = _strides(shape, interface.get("strides"), 1, size)
     if kind in _KINDS:
         dtype = f"{_KINDS[kind]}{8 * size}"
     else:
@@ -297,13 +307,16 @@ def _from_cuda_interface(value: Any, work: QueuedWork | None) -> Tensor:
     if stream is not None and nbytes and has_driver():
         work = work or QueuedWork()
         work.add(driver().gpu_of(address), stream)
-    return Tensor(address, nbytes, dtype, shape, size, readonly, False, value, value, work=work)
+    return Tensor(
+        address, nbytes, dtype, shape, size, readonly, False, value, value, False, work, strides
+    )
 
 
-def _check_contiguous(shape: Sequence[int], strides: Sequence[int], step: int) -> None:
-    if 0 in shape:
-        return
-    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
-        if size != 1 and stride != step:
-            raise _not_contiguous()
-        step *= size
+def _strides(
+    shape: Sequence[int], steps: Sequence[int] | None, unit: int, itemsize: int
+) -> tuple[int, ...] | None:
+    """Return strides in bytes from ``steps`` of ``unit`` bytes, unless they are C order's."""
+    if steps is None:
+        return None
+    strides = tuple([step * unit for step in steps])
+    return None if is_c_order(shape, strides, itemsize) else strides

@@ -35,6 +35,7 @@ from ._operands import (
     even_counts,
     letting_go,
     one_array,
+    pages_of,
     release,
     shorten,
     summary,
@@ -162,12 +163,15 @@ class Group:
 
     @letting_go
     async def broadcast(self, arrays: Any, root: int = 0) -> None:
-        """Fill ``arrays`` with the root's. They are anything that a transfer takes."""
+        """Fill ``arrays`` with the root's.
+
+        :param arrays: a contiguous array, a flat sequence or mapping of them, or ``Pages``
+        """
         root = self._checked_rank("root", root)
         with any_arrays("arrays", arrays, writable=self._rank != root) as found:
             size = sum(spec.nbytes for spec in found.specs)
             on_host = all(buffer.view is not None for buffer in found.buffers)
-            call = f"broadcast({'pages of ' if found.paging else ''}{summary(found.specs)}"
+            call = f"broadcast({'pages of ' if pages_of(found) else ''}{summary(found.specs)}"
             if size <= LONGEST_INLINE and not on_host:
                 call += " on a GPU"
             call += f", root={root})"

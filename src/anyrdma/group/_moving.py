@@ -12,7 +12,7 @@ from .._util.layout import Arrays, address_of
 from .._util.scopes import open_task_group
 from .._util.ties import repeats_in, ties_of
 from ._collective import Collective, Data
-from ._operands import letting_go
+from ._operands import letting_go, pages_of
 
 #: One chunk is prepared while another moves.
 LANES = 2
@@ -77,7 +77,9 @@ async def broadcast(
         await broadcast_down_tree(ranks, table, root, _TIES_TAG)
         if own and not is_root:
             ties = dict(enumerate(_TIE.iter_unpack(table)))
-            repeats_in(arrays, range(count), ties, arrays.paging is not None)
+            # Each rank has its own pages, so such arrays are tied only if they start together.
+            route = "pages" if pages_of(arrays) else None
+            repeats_in(arrays, range(count), ties, lambda number: route)
     if arrays.work is not None:
         await arrays.work.wait()
     await algorithm(ranks, data, root)

@@ -7,6 +7,7 @@ outlive a failed call in its traceback, and in those of the cancellations that t
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import wraps
 from itertools import accumulate, pairwise
@@ -14,8 +15,9 @@ from traceback import clear_frames
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from .._util.describing import Ranges, describe
-from .._util.layout import Arrays, Paging, Structure, extents_of
+from .._util.layout import Arrays, Structure, label
 from .._util.tensors import Tensor, tensor_of, use_a_copy
+from .._util.views import Layout, View, blocks_in, is_c_order
 from ..transfer import Spec
 
 #: In a signature, more specs than this are replaced by a digest.
@@ -41,10 +43,46 @@ def _checked(name: str, value: Any, *, writable: bool) -> Arrays:
         arrays = describe(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
-    if writable and not all(buffer.writable or not buffer.size for buffer in arrays.buffers):
+    try:
+        if writable and not all(buffer.writable or not buffer.size for buffer in arrays.buffers):
+            raise ValueError(f"{name} is read-only, and the result has to go there")
+        _check_flat(name, arrays)
+    except BaseException:
         arrays.__exit__()
-        raise ValueError(f"{name} is read-only, and the result has to go there")
+        raise
     return arrays
+
+
+def _check_flat(name: str, arrays: Arrays) -> None:
+    """Refuse what only a transfer takes. In a collective, each rank must cut its bytes alike."""
+    if arrays.structure is Structure.TREE:
+        raise TypeError(f"{name} must not nest, and must hold only arrays, with strings for keys")
+    first, checked = arrays.views.get(0), None
+    is_paged = first is not None and first.pages is not None
+    for position, spec in enumerate(arrays.specs if arrays.views else ()):
+        view = arrays.views.get(position)
+        if view is None or view.pages is None:
+            is_flat = not is_paged and (view is None or spec.order == "F")
+        elif is_paged and view == first and spec.nbytes == arrays.specs[0].nbytes:
+            is_flat = spec is checked or is_c_order(spec.shape[1:], view.strides[1:], spec.itemsize)
+        else:
+            is_flat = False
+        if not is_flat:
+            remedy = use_a_copy("numpy.ascontiguousarray(array) or tensor.contiguous()")
+            where = label(arrays.structure, position, spec.name)
+            raise ValueError(
+                f"{name}: {where} is not contiguous, nor pages like the rest; {remedy}"
+            )
+        checked = spec
+
+
+def pages_of(arrays: Arrays) -> Layout | None:
+    """Return the pages that all the arrays have, if they are paged."""
+    view = arrays.views.get(0)
+    if view is None or view.pages is None:
+        return None
+    page_bytes = math.prod(arrays.specs[0].shape[1:]) * arrays.specs[0].itemsize
+    return Layout(view.offset, view.pages, (), page_bytes or 1, page_bytes or 1)
 
 
 def any_arrays(name: str, value: Any, *, writable: bool) -> Arrays:
@@ -64,7 +102,7 @@ def _operands(name: str, arrays: Arrays) -> list[Operand]:
 
 def one_array(name: str, value: Any, *, writable: bool) -> Operand:
     arrays = _checked(name, value, writable=writable)
-    if arrays.structure is not Structure.SINGLE or arrays.paging:
+    if arrays.structure is not Structure.SINGLE or pages_of(arrays):
         raise TypeError(f"{name} must be one array, not {type(value).__name__}")
     return _operands(name, arrays)[0]
 
@@ -72,7 +110,7 @@ def one_array(name: str, value: Any, *, writable: bool) -> Operand:
 def blocks_of(name: str, value: Any, size: int, *, writable: bool) -> list[Operand]:
     """Return a block for each rank: those of a sequence, or equal parts of one array."""
     arrays = _checked(name, value, writable=writable)
-    if arrays.structure not in (Structure.SINGLE, Structure.SEQUENCE) or arrays.paging:
+    if arrays.structure not in (Structure.SINGLE, Structure.SEQUENCE) or pages_of(arrays):
         raise TypeError(
             f"{name} must be an array or a sequence of them, not {type(value).__name__}"
         )
@@ -100,7 +138,7 @@ def check_c_order(name: str, spec: Spec) -> None:
 
 
 def check_pages_apart(name: str, arrays: Arrays) -> None:
-    if (paging := arrays.paging) and len(set(paging.offsets)) != len(paging.offsets):
+    if (layout := pages_of(arrays)) and len(set(layout.pages)) != len(layout.pages):
         raise ValueError(f"{name} has a page twice, so one would overwrite the other")
 
 
@@ -121,12 +159,12 @@ def _in_order_of_names(arrays: Arrays) -> Arrays:
     if arrays.structure is not Structure.MAPPING:
         return arrays
     ordered = Arrays(arrays.structure)
-    ordered.paging, ordered.is_kept = arrays.paging, arrays.is_kept
-    ordered.tensors, ordered.work = arrays.tensors, arrays.work
-    pairs = zip(arrays.specs, arrays.buffers, strict=True)
-    for spec, buffer in sorted(pairs, key=lambda pair: pair[0].name or ""):
-        ordered.specs.append(spec)
-        ordered.buffers.append(buffer)
+    ordered.is_kept, ordered.tensors, ordered.work = arrays.is_kept, arrays.tensors, arrays.work
+    for position in sorted(range(len(arrays.specs)), key=lambda at: arrays.specs[at].name or ""):
+        if position in arrays.views:
+            ordered.views[len(ordered.specs)] = arrays.views[position]
+        ordered.specs.append(arrays.specs[position])
+        ordered.buffers.append(arrays.buffers[position])
     return ordered
 
 
@@ -165,9 +203,9 @@ def shorten(texts: Sequence[str], what: str) -> str:
 def chunks_of(arrays: Arrays, longest: int) -> list[Ranges]:
     """Cut any arrays into lists of byte ranges, each with at most ``longest`` bytes."""
     chunks = [Ranges()]
-    room = longest
+    room, layout = longest, pages_of(arrays)
     for buffer, spec in zip(arrays.buffers, arrays.specs, strict=True):
-        for offset, length in extents_of(arrays.paging, 0, spec.nbytes):
+        for offset, _, length in blocks_in(layout, 0, spec.nbytes):
             while length:
                 if not room or len(chunks[-1]) == _MOST_PARTS:
                     chunks.append(Ranges())
@@ -180,15 +218,16 @@ def chunks_of(arrays: Arrays, longest: int) -> list[Ranges]:
 
 def chunks_to_lend(arrays: Arrays, longest: int) -> Sequence[Ranges | Arrays]:
     """As :func:`chunks_of`, but pages stay pages, which cost a transfer far less than ranges."""
-    if arrays.paging is None or not 0 < arrays.paging.page_bytes * len(arrays.specs) <= longest:
+    layout = pages_of(arrays)
+    if layout is None or layout.page_bytes * len(arrays.specs) > longest:
         return chunks_of(arrays, longest)
-    offsets, page_bytes = arrays.paging
+    offsets, page_bytes = layout.pages, layout.page_bytes
     step = min(longest // (page_bytes * len(arrays.specs)), _MOST_PARTS)
     chunks = []
     for start in range(0, len(offsets), step):
         chunks.append(chunk := Arrays(Structure.SEQUENCE))
-        chunk.paging = Paging(offsets[start : start + step], page_bytes)
-        count = len(chunk.paging.offsets)
+        view = View(layout.offset, (0, 1), pages := offsets[start : start + step])
+        chunk.views, count = dict.fromkeys(range(len(arrays.specs)), view), len(pages)
         spec = Spec(None, "uint8", (count, page_bytes), count * page_bytes, 1, "C")
         chunk.specs, chunk.buffers = [spec] * len(arrays.specs), arrays.buffers
         # The broadcast holds the memory, and has itself checked how the arrays overlap.

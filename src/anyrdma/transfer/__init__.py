@@ -2,31 +2,39 @@
 
 from .._util.describing import Pages
 from .._util.layout import Spec
-from ._agent import Agent, open_agent
-from ._blocking import (
-    BlockingAgent,
-    BlockingOffer,
-    BlockingPeer,
-    BlockingPinned,
-    open_blocking_agent,
-)
+from .._util.loop_thread import Future
+from ._agent import Agent, AgentStatistics, open_agent
+from ._blocking import BlockingAgent, BlockingPinned, BlockingPublication, open_blocking_agent
+from ._blocking_peer import BlockingOffer, BlockingPeer
 from ._loans.pins import Pinned
-from ._loans.session import DeclinedError, WithdrawnError
+from ._loans.session import DeclinedError, RemoteError, WithdrawnError
+from ._loans.watching import TransferStatistics
 from ._offer import Offer
-from ._peer import Peer
+from ._peer import Peer, PeerStatistics
+from ._publishing import Publication, PublicationStatistics
+from ._rails.rails import RailStatistics
 
 __all__ = [
     "Agent",
+    "AgentStatistics",
     "BlockingAgent",
     "BlockingOffer",
     "BlockingPeer",
     "BlockingPinned",
+    "BlockingPublication",
     "DeclinedError",
+    "Future",
     "Offer",
     "Pages",
     "Peer",
+    "PeerStatistics",
     "Pinned",
+    "Publication",
+    "PublicationStatistics",
+    "RailStatistics",
+    "RemoteError",
     "Spec",
+    "TransferStatistics",
     "WithdrawnError",
     "open_agent",
     "open_blocking_agent",

@@ -5,13 +5,13 @@ from __future__ import annotations
 import errno
 import logging
 import math
-from collections import deque
-from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, Self, final
 
 import anyio
-from anyio.abc import SocketAttribute, TaskGroup
+from anyio.abc import SocketAttribute, TaskGroup, TaskStatus
 from anyio.lowlevel import checkpoint
 
 from .. import (
@@ -31,13 +31,17 @@ from .._util.peer_log import PeerLog, intending_tcp
 from .._util.scopes import background_tasks, close_all, open_task_group, scope
 from .._util.secret import Secret, SecretArgument, find_secret
 from .._util.signals import Signal
+from .._util.timers import Timers
 from ._loans.pins import Pinned, Pins
 from ._loans.session import Session
-from ._peer import Peer
+from ._offer import header_bytes
+from ._peer import Peer, PeerStatistics
 from ._protocol.wire import ProtocolError, VersionError
+from ._publishing import Publication, Publications, encode_name
 from ._rails.devices import Devices
 from ._rails.greeting import greet
 from ._rails.nics import SOFT, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
+from ._serving import Handler, serve
 
 #: The most streams that may be greeting at once, unless the backlog is longer.
 _MOST_GREETING = 128
@@ -45,6 +49,20 @@ _MOST_GREETING = 128
 _GRACE = 0.25
 #: How often to connect to an agent that drops the stream during the greeting.
 _ATTEMPTS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class AgentStatistics:
+    """What :meth:`Agent.statistics` returns."""
+
+    #: The bytes of arrays that peers have read, and that it has read; former peers included.
+    bytes_sent: int
+    bytes_read: int
+    #: The bytes that :meth:`Agent.register` has pinned.
+    bytes_registered: int
+    #: The names that are published.
+    publications: tuple[str, ...]
+    peers: tuple[PeerStatistics, ...]
 
 
 @final
@@ -76,11 +94,21 @@ class Agent:
         self._owner = Owner()
         self._devices = Devices(fabric)
         self._pins = Pins()
-        self._peers: set[Peer] = set()
+        self._publications = Publications()
+        self._timers = Timers(anyio.current_time, shield=False)
+        #: Those that are being heard from.
+        self._peers: dict[Peer, None] = {}
+        #: What former peers have moved.
+        self._bytes_sent = self._bytes_read = 0
+        #: Is set while ``serve`` runs.
+        self._on_peer: Callable[[Peer], object] | None = None
+        self._has_published = False
         #: A peer that was lost with headers unsent.
         self._lost: Peer | None = None
-        #: Peers that have greeted. Nothing more is read from them until they are accepted.
-        self._arrived: deque[Peer] = deque()
+        #: Peers that have greeted. Nothing more is read from them until they are accepted, unless
+        #: the agent has published: then they are heard from at once, and are ``_early`` meanwhile.
+        self._arrived: dict[Peer, None] = {}
+        self._early: set[Peer] = set()
         self._arrivals = Signal()
         #: The streams that have yet to prove the secret, oldest first: the event that ends each
         #: one's greeting, and when it came.
@@ -142,7 +170,10 @@ class Agent:
             cause = self._listener_error
             raise anyio.BrokenResourceError(f"the agent can no longer listen: {cause}") from cause
         self._room.notify()
-        return self._start(self._arrived.popleft())
+        del self._arrived[peer := next(iter(self._arrived))]
+        self._early.discard(peer)
+        peer._is_owned = True
+        return self._start(peer)
 
     def __aiter__(self) -> Self:
         return self
@@ -152,6 +183,68 @@ class Agent:
             return await self.accept()
         except anyio.ClosedResourceError:
             raise StopAsyncIteration from None
+
+    async def serve(
+        self, handler: Handler, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED
+    ) -> None:
+        """Accept peers, and run ``handler(offer)`` in a task for each offer of every peer.
+
+        This goes on until the agent is closed. What a handler leaves unread or unanswered is
+        declined. Its exception is logged, reaches a waiting sender as :exc:`RemoteError`, and ends
+        nothing else.
+        """
+        self._check_open()
+        if not callable(handler):
+            raise TypeError(f"the handler must be an async function, not {type(handler).__name__}")
+        if self._on_peer is not None:
+            raise anyio.BusyResourceError("serving")
+
+        async with background_tasks() as tasks:
+            self._on_peer = lambda peer: tasks.start_soon(serve, peer, handler, tasks, self._log)
+            try:
+                for peer in self._peers.keys() - self._early:
+                    self._on_peer(peer)
+                task_status.started()
+                async for peer in self:
+                    # Its replies can be lost only to a caller that is gone, which is no failure.
+                    peer._is_owned = False
+            finally:
+                self._on_peer = None
+
+    async def publish(self, name: str, arrays: Any, *, header: Any = b"") -> Publication:
+        """Lend ``arrays`` to every peer that fetches ``name``, until the result is closed.
+
+        This takes the name from an earlier publication, whose reads go on until it is closed too.
+        From now on, peers can fetch without having been accepted.
+        """
+        try:
+            self._check_open()
+            key, data, lent = encode_name(name), header_bytes(header), describe(arrays)
+        finally:
+            del arrays, header
+        with ExitStack() as stack:
+            stack.enter_context(lent)
+            await checkpoint()
+            self._check_open()
+            stack.pop_all()
+        if not self._has_published:
+            self._has_published = True
+            for peer in self._arrived:
+                self._start_early(peer)
+            self._room.notify()
+        return self._publications.add(key, data, lent)
+
+    def statistics(self) -> AgentStatistics:
+        """Say what has moved, and what is under way with each peer."""
+        # The blocking agent asks from another thread, for which making a list is atomic.
+        peers = tuple([peer.statistics() for peer in list(self._peers)])
+        return AgentStatistics(
+            self._bytes_sent + sum([peer.bytes_sent for peer in peers]),
+            self._bytes_read + sum([peer.bytes_read for peer in peers]),
+            self._pins.nbytes,
+            tuple([name.decode() for name in list(self._publications.by_name)]),
+            peers,
+        )
 
     async def register(self, arrays: Any) -> Pinned:
         """Pin ``arrays``, so that no transfer to or from any part of them has to.
@@ -216,24 +309,40 @@ class Agent:
             raise
         host = stream.extra(SocketAttribute.remote_address)[0]
         port = stream.extra(SocketAttribute.remote_port)
-        session = Session(stream, routes, self._devices, self._pins, f"{host} port {port}")
-        return Peer(session, self._options.close_timeout)
+        name = f"{host} port {port}"
+        session = Session(stream, routes, self._devices, self._pins, self._timers, name)
+        return Peer(session, self._publications, self._options.close_timeout)
 
     def _start(self, peer: Peer) -> Peer:
-        async def run() -> None:
-            try:
-                await peer._run()
-            finally:
-                self._peers.discard(peer)
-                # One is enough for the agent's block to raise, and more could add up for ever.
-                if peer._has_unreported_loss and not (
-                    self._lost and self._lost._has_unreported_loss
-                ):
-                    self._lost = peer
-
-        self._peers.add(peer)
-        self._tasks.start_soon(run)
+        """Hand a peer to the program."""
+        if peer not in self._peers and not peer._session.has_ended:
+            self._peers[peer] = None
+            self._tasks.start_soon(self._run, peer)
+        if self._on_peer is not None:
+            self._on_peer(peer)
         return peer
+
+    def _start_early(self, peer: Peer) -> None:
+        self._early.add(peer)
+        peer._is_owned = False
+        self._peers[peer] = None
+        self._tasks.start_soon(self._run, peer)
+
+    async def _run(self, peer: Peer) -> None:
+        try:
+            await peer._run()
+        finally:
+            del self._peers[peer]
+            self._bytes_sent += peer._session.bytes_sent
+            self._bytes_read += peer._session.bytes_read
+            if peer in self._early:
+                self._early.remove(peer)
+                # One that only fetched is of no interest to a program that may never accept.
+                if not peer._borrower.waiting:
+                    del self._arrived[peer]
+            # One is enough for the agent's block to raise, and more could add up for ever.
+            if peer._has_unreported_loss and not (self._lost and self._lost._has_unreported_loss):
+                self._lost = peer
 
     async def _listen(self) -> None:
         async with open_task_group() as greeters:
@@ -264,7 +373,7 @@ class Agent:
         def has_room() -> bool:
             return len(greeting) < max(backlog, _MOST_GREETING)
 
-        while len(self._arrived) >= backlog:
+        while len(self._arrived) - len(self._early) >= backlog:
             await self._room.wait()
         if not has_room():
             oldest, since = next(iter(greeting.items()))
@@ -275,12 +384,15 @@ class Agent:
 
     async def _admit(self, stream: RdmaStream, ended: anyio.Event) -> None:
         try:
-            self._arrived.append(await self._greet(stream, ended, dials=False))
+            peer = await self._greet(stream, ended, dials=False)
         except Exception as error:
             is_agent = isinstance(error, PermissionError | VersionError)
             level = logging.WARNING if is_agent else logging.INFO
             self._log.log(level, "turned away %r: %s", stream, error)
         else:
+            self._arrived[peer] = None
+            if self._has_published and not self._is_closed:
+                self._start_early(peer)
             self._last_arrival = anyio.current_time()
             self._arrivals.notify()
         finally:
@@ -325,13 +437,15 @@ async def open_agent(
     if nics and (await choose_provider(None, provider)).provider != SOFT:
         # The rails have been checked, and headers may go over a network that has no device.
         provider = "auto"
-    async with open_fabric(provider, spin) as fabric:
+    async with open_fabric(provider, spin) as fabric, AsyncExitStack() as afterwards:
         with intending_tcp(bool(nics)):
             listener = await fabric.listen(host, port, options)
         own_nic = None if nics else await nic_at(host or None, provider)
         async with background_tasks() as tasks:
             agent = Agent(fabric, listener, nics, own_nic, options, shared, tasks)
+            afterwards.callback(agent._publications.clear)
             tasks.start_soon(agent._listen)
+            tasks.start_soon(agent._timers.run)
             try:
                 yield agent
                 agent._close()

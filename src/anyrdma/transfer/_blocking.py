@@ -2,148 +2,78 @@
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial as bind
 from types import TracebackType
-from typing import Any, Generic, NoReturn, Self, TypeVar, final
+from typing import Any, final
+from weakref import WeakValueDictionary
 
 import anyio
-from anyio.abc import AsyncResource
 
 from .. import Options
-from .._util.describing import describe
+from .._util.blocking import Arrivals, Blocking, close_on, has_failed, open_on, with_arrays
 from .._util.interfaces import Host
-from .._util.layout import Spec
-from .._util.loop_thread import Call, LoopThread, seconds_in
+from .._util.loop_thread import Call, Future, LoopThread
 from .._util.secret import SecretArgument
-from ._agent import Agent, open_agent
+from ._agent import Agent, AgentStatistics, open_agent
+from ._blocking_peer import BlockingOffer, BlockingPeer
 from ._loans.pins import Pinned
-from ._offer import DEFAULT_MAX_BYTES, Offer
+from ._offer import Offer
 from ._peer import Peer
+from ._publishing import Publication, PublicationStatistics
 from ._rails.nics import RailNames
-
-_T = TypeVar("_T")
-_R = TypeVar("_R", bound=AsyncResource)
-
-
-class _Arrivals(Generic[_T]):
-    """Hands peers or offers to other threads. One whose taker is interrupted stays for the next."""
-
-    def __init__(self, thread: LoopThread[Agent], fetch: Callable[[], Awaitable[_T]]) -> None:
-        self._thread = thread
-        self._fetch = fetch
-        self._fetched: deque[_T] = deque()
-        self._fetching: anyio.Lock | None = None
-
-    async def _fill(self) -> None:
-        self._fetching = self._fetching or anyio.Lock(fast_acquire=True)
-        async with self._fetching:
-            if not self._fetched:
-                self._fetched.append(await self._fetch())
-
-    def take(self, timeout: float | None) -> _T:
-        seconds = seconds_in(timeout)
-        deadline = time.monotonic() + (seconds or 0)
-        while True:
-            Call(self._thread, self._fill).run(seconds)
-            try:
-                # Python looks for Ctrl-C after a call such as popleft(), but not after this.
-                for item in iter(self._fetched.popleft, None):
-                    return item
-            except IndexError:
-                # Another thread was quicker.
-                seconds = seconds and max(0, deadline - time.monotonic())
-
-
-def _open(call: Call[_R], thread: LoopThread[Agent], timeout: float | None) -> _R:
-    """Return the call's resource, or close it if Ctrl-C keeps it from the caller."""
-    try:
-        return call.run(timeout)
-    except BaseException:
-        if call.done() and not call.cancelled() and not call.exception() and call.result():
-            _close(thread, anyio.aclose_forcefully, call.result())
-        raise
-
-
-def _close(
-    thread: LoopThread[Agent], function: Callable[..., Awaitable[None]], *arguments: object
-) -> None:
-    # If the agent is closed, so is all that it had. A forked child leaves its parent's alone.
-    if not thread.is_inherited:
-        with suppress(anyio.ClosedResourceError):
-            Call(thread, function, *arguments).run()
-
-
-def _with_arrays(
-    thread: LoopThread[Agent], function: Callable[[Any], Awaitable[_T]], arrays: Any
-) -> Call[_T]:
-    """Take the arrays in the caller's thread, which has the CUDA stream and may free them next."""
-    try:
-        return Call(thread, function, describe(arrays))
-    except Exception as error:
-        return Call(thread, _raise, error)
-    finally:
-        del function, arrays
-
-
-async def _raise(error: Exception) -> NoReturn:
-    try:
-        raise error
-    finally:
-        del error
-
-
-def _has_failed(error: BaseException | None) -> bool:
-    return bool(error.code) if isinstance(error, SystemExit) else error is not None
-
-
-class _Blocking(Generic[_T]):
-    """Stands for an object that lives on an agent's thread."""
-
-    def __init__(self, thread: LoopThread[Agent], inner: _T) -> None:
-        self._thread = thread
-        self._inner = inner
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __repr__(self) -> str:
-        return f"<Blocking{repr(self._inner)[1:]}"
 
 
 @final
-class BlockingAgent(_Blocking[Agent]):
+class BlockingAgent(Blocking[Agent]):
     """An :class:`Agent` on a thread of its own. :func:`open_blocking_agent` makes it.
 
     Any thread may use it, and all that it makes. A call that outlasts its ``timeout``, in seconds,
-    is cancelled and raises :exc:`TimeoutError`.
+    is cancelled and raises :exc:`TimeoutError`. Its ``start_`` form returns a :class:`Future`.
     """
 
     def __init__(self, thread: LoopThread[Agent]) -> None:
         super().__init__(thread, agent := thread.value)
 
         async def accept() -> BlockingPeer:
-            return BlockingPeer(thread, agent._take() if agent._is_ready else await agent.accept())
+            return self._peer(agent._take() if agent._is_ready else await agent.accept())
 
-        self._arrivals = _Arrivals(thread, accept)
+        self._arrivals = Arrivals(thread, accept, f"a peer to connect to port {agent.port}")
+        self._peers: WeakValueDictionary[Peer, BlockingPeer] = WeakValueDictionary()
+        #: The threads that are in a handler.
+        self._handlers: set[int] = set()
+
+    def _peer(self, peer: Peer) -> BlockingPeer:
+        if (found := self._peers.get(peer)) is None:
+            found = self._peers[peer] = BlockingPeer(self._thread, peer)
+        return found
 
     @property
     def port(self) -> int:
         """The port that peers connect to."""
         return self._inner.port
 
+    async def _connect(self, host: Host, port: int) -> BlockingPeer:
+        return self._peer(await self._inner.connect(host, port))
+
     def connect(self, host: Host, port: int, timeout: float | None = None) -> BlockingPeer:
         """See :meth:`Agent.connect`."""
-        call = Call(self._thread, self._inner.connect, host, port)
-        return BlockingPeer(self._thread, _open(call, self._thread, timeout))
+        call = Call(self._thread, self._connect, host, port)
+        return open_on(call, timeout, f"an agent at {host} port {port} to answer")
+
+    def start_connect(self, host: Host, port: int) -> Future[BlockingPeer]:
+        """Start to :meth:`connect`."""
+        return Call(self._thread, self._connect, host, port).start()
 
     def accept(self, timeout: float | None = None) -> BlockingPeer:
         """See :meth:`Agent.accept`. A timeout of 0 takes a peer that is waiting."""
         return self._arrivals.take(timeout)
+
+    def start_accept(self) -> Future[BlockingPeer]:
+        """Start to :meth:`accept`. Cancelling loses no peer."""
+        return self._arrivals.start()
 
     def __iter__(self) -> Iterator[BlockingPeer]:
         """Yield the peers that connect, until the agent is closed."""
@@ -151,133 +81,123 @@ class BlockingAgent(_Blocking[Agent]):
             while True:
                 yield self.accept()
 
+    async def _serve(self, handler: Callable[[BlockingOffer], object], threads: int) -> None:
+        if not callable(handler):
+            raise TypeError(f"the handler must be a function, not {type(handler).__name__}")
+        limiter = anyio.CapacityLimiter(threads)
+
+        def run(offer: BlockingOffer) -> None:
+            self._handlers.add(threading.get_ident())
+            try:
+                handler(offer)
+            finally:
+                self._handlers.remove(threading.get_ident())
+
+        async def handle(offer: Offer) -> None:
+            blocking = BlockingOffer(self._peer(offer.peer), offer)
+            await anyio.to_thread.run_sync(run, blocking, limiter=limiter)
+
+        with suppress(anyio.ClosedResourceError):
+            await self._inner.serve(handle)
+
+    def serve(self, handler: Callable[[BlockingOffer], object], *, threads: int = 32) -> None:
+        """As :meth:`Agent.serve`, with up to so many handlers at once, each on a thread.
+
+        A thread cannot be cancelled, so a handler finds out from :exc:`WithdrawnError`.
+        """
+        with suppress(anyio.ClosedResourceError):
+            Call(self._thread, self._serve, handler, threads).run()
+
+    def start_serve(
+        self, handler: Callable[[BlockingOffer], object], *, threads: int = 32
+    ) -> Future[None]:
+        """Start to :meth:`serve`."""
+        return Call(self._thread, self._serve, handler, threads).start()
+
+    async def _publish(self, name: str, header: Any, arrays: Any) -> BlockingPublication:
+        publication = await self._inner.publish(name, arrays, header=header)
+        return BlockingPublication(self._thread, publication)
+
+    def publish(self, name: str, arrays: Any, *, header: Any = b"") -> BlockingPublication:
+        """See :meth:`Agent.publish`."""
+        call = with_arrays(self._thread, bind(self._publish, name, header), arrays)
+        # Here and below, these may be temporary views, which a traceback would keep alive.
+        del arrays, header
+        return open_on(call, None, "the agent")
+
+    def start_publish(
+        self, name: str, arrays: Any, *, header: Any = b""
+    ) -> Future[BlockingPublication]:
+        """Start to :meth:`publish`."""
+        call = with_arrays(self._thread, bind(self._publish, name, header), arrays)
+        del arrays, header
+        return call.start()
+
+    async def _register(self, arrays: Any) -> BlockingPinned:
+        return BlockingPinned(self._thread, await self._inner.register(arrays))
+
     def register(self, arrays: Any, timeout: float | None = None) -> BlockingPinned:
         """See :meth:`Agent.register`."""
-        call = _with_arrays(self._thread, self._inner.register, arrays)
-        # Here and below, these may be temporary views, which a traceback would keep alive.
+        call = with_arrays(self._thread, self._register, arrays)
         del arrays
-        return BlockingPinned(self._thread, _open(call, self._thread, timeout))
+        return open_on(call, timeout, "the memory to be pinned")
 
-    def close(self) -> None:
-        """Close all peers, and stop the thread. Calls under way raise ``ClosedResourceError``."""
-        self._thread.close()
-
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
-        self._thread.close(abort=_has_failed(exc_val))
-
-
-@final
-class BlockingPeer(_Blocking[Peer]):
-    """A :class:`Peer` of a :class:`BlockingAgent`."""
-
-    def __init__(self, thread: LoopThread[Agent], peer: Peer) -> None:
-        super().__init__(thread, peer)
-
-        async def receive() -> BlockingOffer:
-            offer = peer._take() if peer._borrower.is_ready else await peer.receive()
-            return BlockingOffer(thread, offer)
-
-        self._arrivals = _Arrivals(thread, receive)
-
-    def send(self, header: Any, arrays: Any = None, timeout: float | None = None) -> None:
-        """See :meth:`Peer.send`."""
-        call = _with_arrays(self._thread, bind(self._inner.send, header), arrays)
-        del header, arrays
-        call.run(timeout)
-
-    def start_send(self, header: Any, arrays: Any = None) -> Future[None]:
-        """Start to :meth:`send`. Leave the header and the arrays alone until the future is done.
-
-        Its ``cancel`` works at any stage, and returns once they may be changed.
-        """
-        call = _with_arrays(self._thread, bind(self._inner.send, header), arrays)
-        del header, arrays
+    def start_register(self, arrays: Any) -> Future[BlockingPinned]:
+        """Start to :meth:`register`."""
+        call = with_arrays(self._thread, self._register, arrays)
+        del arrays
         return call.start()
 
-    def receive(self, timeout: float | None = None) -> BlockingOffer:
-        """See :meth:`Peer.receive`. A timeout of 0 takes an offer that is waiting."""
-        return self._arrivals.take(timeout)
-
-    def __iter__(self) -> Iterator[BlockingOffer]:
-        """Yield the peer's offers, until it disconnects."""
-        with suppress(anyio.EndOfStream, anyio.ClosedResourceError):
-            while True:
-                yield self.receive()
+    def statistics(self) -> AgentStatistics:
+        """See :meth:`Agent.statistics`."""
+        return self._inner.statistics()
 
     def close(self) -> None:
-        """See :meth:`Peer.aclose`."""
-        _close(self._thread, self._inner.aclose)
+        """Close all peers, and stop the thread. Calls under way raise ``ClosedResourceError``.
 
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
-        if _has_failed(exc_val):
-            _close(self._thread, self._inner.__aexit__, exc_type, exc_val, exc_tb)
+        Closing waits for the handlers, so in a handler this only starts it.
+        """
+        if threading.get_ident() in self._handlers:
+            self._thread.ask_to_stop()
         else:
-            self.close()
+            self._thread.close()
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        self._thread.close(abort=has_failed(exc_val))
 
 
 @final
-class BlockingOffer(_Blocking[Offer]):
-    """An :class:`Offer` of a :class:`BlockingPeer`. A ``with`` block declines it if unread."""
-
-    @property
-    def header(self) -> bytes:
-        """What the sender passed."""
-        return self._inner.header
-
-    @property
-    def specs(self) -> tuple[Spec, ...]:
-        """What each array is, in the sender's order."""
-        return self._inner.specs
-
-    @property
-    def nbytes(self) -> int:
-        """The size of all the arrays together."""
-        return self._inner.nbytes
-
-    def read_into(self, arrays: Any, partial: bool = False, timeout: float | None = None) -> None:
-        """See :meth:`Offer.read_into`."""
-        call = _with_arrays(self._thread, bind(self._inner.read_into, partial=partial), arrays)
-        del arrays
-        call.run(timeout)
-
-    def start_read_into(self, arrays: Any, partial: bool = False) -> Future[None]:
-        """Start to :meth:`read_into`. Leave the arrays alone until the future is done.
-
-        Its ``cancel`` works at any stage, and returns once nothing more can be written to them.
-        """
-        call = _with_arrays(self._thread, bind(self._inner.read_into, partial=partial), arrays)
-        del arrays
-        return call.start()
-
-    def read(self, max_bytes: int = DEFAULT_MAX_BYTES, timeout: float | None = None) -> Any:
-        """See :meth:`Offer.read`."""
-        return Call(self._thread, self._inner.read, max_bytes).run(timeout)
-
-    def decline(self) -> None:
-        """See :meth:`Offer.decline`."""
-        _close(self._thread, self._inner.decline)
-
-    def __exit__(self, *exc_info: object) -> None:
-        _close(self._thread, self._inner.__aexit__)
-
-
-@final
-class BlockingPinned(_Blocking[Pinned]):
+class BlockingPinned(Blocking[Pinned]):
     """Memory that :meth:`BlockingAgent.register` has pinned."""
 
     def close(self) -> None:
         """See :meth:`Pinned.aclose`."""
-        _close(self._thread, self._inner.aclose)
+        close_on(self._thread, self._inner.aclose)
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+
+@final
+class BlockingPublication(Blocking[Publication]):
+    """What :meth:`BlockingAgent.publish` returns."""
+
+    def statistics(self) -> PublicationStatistics:
+        """See :meth:`Publication.statistics`."""
+        return self._inner.statistics()
+
+    def close(self) -> None:
+        """See :meth:`Publication.aclose`."""
+        close_on(self._thread, self._inner.aclose)
+
+    def start_close(self) -> Future[None]:
+        """Start to :meth:`close`. The arrays may be changed once the future is done."""
+        return Call(self._thread, self._inner.aclose).start()
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self, final
 
@@ -11,39 +12,68 @@ import anyio
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
-from .._util.buffers import flat_view
+from .. import RdmaError
 from .._util.describing import describe
 from .._util.scopes import open_task_group
-from ._loans.borrowing import Borrower
+from ._loans.borrowing import Borrower, cost_of
+from ._loans.calling import Caller
 from ._loans.lending import Lender
 from ._loans.session import Session
-from ._offer import Offer
+from ._loans.watching import Activity, TransferStatistics
+from ._offer import Offer, header_bytes
 from ._protocol import wire
+from ._protocol.offers import Role
 from ._protocol.wire import ProtocolError
+from ._publishing import Publications, encode_name
+from ._rails.rails import RailStatistics
 
 logger = logging.getLogger("anyrdma")
 
 _CHUNK = 1 << 20
+_NO_CREDIT = "earlier offers to be received"
+
+
+@dataclass(frozen=True, slots=True)
+class PeerStatistics:
+    """What :meth:`Peer.statistics` returns."""
+
+    #: Its host and port.
+    address: str
+    #: The bytes of arrays that it has read from this end, and that this end has read from it.
+    bytes_sent: int
+    bytes_read: int
+    #: The offers that have arrived, and are yet to be received.
+    offers_waiting: int
+    #: What is under way.
+    transfers: tuple[TransferStatistics, ...]
+    rails: tuple[RailStatistics, ...]
 
 
 @final
-class Peer(AsyncResource):
+class Peer(AsyncResource, anyio.TypedAttributeProvider):
     """Another agent. :meth:`Agent.connect` and :meth:`Agent.accept` make it.
 
     Any number of tasks may use it at once. ``async for`` yields its offers until it disconnects.
+    ``extra`` gives the attributes of the stream that carries the headers.
     """
 
-    def __init__(self, session: Session, close_timeout: float) -> None:
+    def __init__(self, session: Session, publications: Publications, close_timeout: float) -> None:
         self._session = session
         self._close_timeout = close_timeout
         self._lender = lender = Lender(session)
         self._borrower = borrower = Borrower(session)
+        self._caller = Caller(lender, borrower)
+        self._publications = publications
+        borrower.on_fetch = self._on_fetch
         self._handlers: dict[int, Callable[[int, bytes], None]] = {
             wire.OFFER: borrower.on_offer,
             wire.WITHDRAW: borrower.on_withdraw,
             wire.GRANT: borrower.on_grant,
             wire.CONFIRM: borrower.on_confirm,
             wire.RETURN: lender.on_return,
+            wire.SELECT: lender.on_select,
+            wire.PROGRESS: lender.on_progress,
+            wire.REFUSE: self._caller.on_refuse,
             wire.WANT: lender.on_want,
             wire.RELEASE: lender.on_release,
             wire.DONE: lender.on_done,
@@ -56,6 +86,8 @@ class Peer(AsyncResource):
         self._finished = anyio.Event()
         #: Why headers that were sent may not have arrived, until ``aclose`` has raised it.
         self._loss: anyio.BrokenResourceError | None = None
+        #: Whether the program has taken it or sent to it, and so has to hear of a loss.
+        self._is_owned = True
 
     async def send(self, header: Any, arrays: Any = None) -> None:
         """Send up to 1 MiB of bytes, and lend ``arrays`` until the peer has read them.
@@ -63,25 +95,73 @@ class Peer(AsyncResource):
         However this ends, the arrays may then be changed. Cancelling withdraws the offer. A header
         alone returns once it is posted.
 
-        :param arrays: a buffer, an array or a tensor; a sequence or a mapping of them; or
-            :class:`Pages`
+        :param arrays: a buffer, an array or a tensor; or :class:`Pages`; or sequences and mappings
+            of those, which may nest, and also hold numbers, strings and ``None``
         :raises DeclinedError: if the peer declines them, or its read fails or is cancelled
         :raises ~anyio.BrokenResourceError: if the peer disconnects or is lost
         """
         try:
             self._session.owner.check_caller()
-            data = header if type(header) is bytes else _header_bytes(header)
-            if len(data) > wire.LONGEST_HEADER:
-                raise ValueError(
-                    f"the header has {len(data)} bytes, and at most {wire.LONGEST_HEADER} fit; "
-                    f"send the rest as an array"
-                )
-            lent = describe(arrays)
+            data, lent = header_bytes(header), describe(arrays)
         finally:
             # These may be temporary views, which a traceback would keep alive.
             del header, arrays
-        with lent:
-            await self._lender.send(data, lent)
+        self._is_owned = True
+        with lent, Activity(self._session.watch, "send", data, _NO_CREDIT) as activity:
+            await self._lender.send(activity, lent)
+
+    async def call(self, header: Any, arrays: Any = None) -> Offer:
+        """Send as :meth:`send` does, and return the offer with which the peer replies.
+
+        Any number may be under way. Cancelling one cancels its handler, and declines a late reply.
+
+        :raises RemoteError: if the handler in the peer's :meth:`Agent.serve` raises
+        :raises DeclinedError: if the peer declines the call, or drops it
+        """
+        try:
+            self._session.owner.check_caller()
+            data, lent = header_bytes(header), describe(arrays)
+        finally:
+            del header, arrays
+        with lent, Activity(self._session.watch, "call", data, _NO_CREDIT) as activity:
+            return Offer(self, *await self._caller.call(activity, lent, Role.CALL))
+
+    async def fetch(self, name: str, *, wait: bool = True) -> Offer:
+        """Return a new offer of what the peer has published as ``name``, once it has.
+
+        :raises DeclinedError: if it has not, and ``wait`` is false
+        """
+        self._session.owner.check_caller()
+        data, role = header_bytes(encode_name(name)), Role.FETCH if wait else Role.FETCH_NOW
+        with Activity(self._session.watch, "fetch", data, _NO_CREDIT) as activity:
+            return Offer(self, *await self._caller.call(activity, describe(None), role))
+
+    def _on_fetch(self, number: int, data: bytes) -> None:
+        offer = Offer(self, *self._borrower.open(number, data))
+        offer._borrowed.handling = anyio.CancelScope()
+        self._session.rails.tasks.start_soon(self._answer_fetch, offer, cost_of(data))
+
+    async def _answer_fetch(self, offer: Offer, cost: int) -> None:
+        name, table, reason = offer.header, self._publications, "the publication was closed"
+        assert offer._borrowed.handling is not None
+        try:
+            with offer._borrowed.handling:
+                if offer._body.role == Role.FETCH and name not in table.by_name:
+                    await table.wait_for(name)
+                if name in table.by_name:
+                    await table.by_name[name]._lend(offer._reply)
+                else:
+                    reason = f"nothing is published as {name.decode(errors='replace')!r}"
+        except (
+            RdmaError,
+            ValueError,
+            anyio.BrokenResourceError,
+            anyio.ClosedResourceError,
+        ) as error:
+            reason = str(error)
+        finally:
+            offer._finish(wire.encode_reason(reason))
+            self._borrower.return_credit(cost)
 
     async def receive(self) -> Offer:
         """Return the next offer. Cancelling loses none.
@@ -94,11 +174,38 @@ class Peer(AsyncResource):
         return self._take()
 
     def _take(self) -> Offer:
+        offer, cost = self._take_on_credit()
+        self._borrower.return_credit(cost)
+        return offer
+
+    def _take_on_credit(self) -> tuple[Offer, int]:
         try:
-            return Offer(self._borrower, *self._borrower.take())
+            body, borrowed, cost = self._borrower.take()
         except ProtocolError as error:
             self._end(error)
             raise self._session.error() from error
+        return Offer(self, body, borrowed), cost
+
+    def statistics(self) -> PeerStatistics:
+        """Say what has moved, and what is under way."""
+        session = self._session
+        return PeerStatistics(
+            session.name,
+            session.bytes_sent,
+            session.bytes_read,
+            self._borrower.waiting,
+            # The blocking peer asks from another thread, for which making a list is atomic.
+            tuple([each.statistics() for each in list(session.watch.activities)]),
+            session.rails.statistics(),
+        )
+
+    @property
+    def extra_attributes(self) -> Mapping[Any, Callable[[], Any]]:
+        return self._session.headers.stream.extra_attributes
+
+    async def wait_closed(self) -> None:
+        """Wait until either end has closed, or the peer is lost."""
+        await self._finished.wait()
 
     def __aiter__(self) -> Self:
         return self
@@ -126,7 +233,7 @@ class Peer(AsyncResource):
                 self._living.cancel()
                 raise
         loss, self._loss = self._loss, None
-        if loss is not None and not self._session.has_reported:
+        if loss is not None and self._is_owned and not self._session.has_reported:
             raise loss
 
     async def __aexit__(
@@ -152,6 +259,7 @@ class Peer(AsyncResource):
             (self._listening if cause is None else self._living).cancel()
         self._lender.on_end()
         self._borrower.on_end()
+        self._caller.on_end()
 
     async def _run(self) -> None:
         """Serve the peer until it ends. Nothing that goes wrong here reaches the agent."""
@@ -185,6 +293,7 @@ class Peer(AsyncResource):
             if not session.has_ended:
                 self._close()
             session.headers.shut()
+            session.watch.stop()
             try:
                 with anyio.CancelScope(shield=True):
                     await session.rails.aclose()
@@ -201,7 +310,7 @@ class Peer(AsyncResource):
 
     @property
     def _has_unreported_loss(self) -> bool:
-        return self._loss is not None and not self._session.has_reported
+        return self._loss is not None and self._is_owned and not self._session.has_reported
 
     async def _listen(self) -> None:
         headers, deframer = self._session.headers, wire.Deframer()
@@ -222,16 +331,3 @@ class Peer(AsyncResource):
         session = self._session
         state = "closed" if session.is_closed else "ended" if session.has_ended else "open"
         return f"<Peer at {session.name}, {state}>"
-
-
-def _header_bytes(header: Any) -> bytes:
-    try:
-        with flat_view(header) as view:
-            return view.tobytes()
-    except TypeError:
-        raise TypeError(
-            f"the header must be bytes, not {type(header).__name__}; encode it first, "
-            f"as with json.dumps(value).encode(). Arrays go second: send(b'', arrays)"
-        ) from None
-    finally:
-        del header

@@ -1,1 +1,1 @@
-"""Arrays as a transfer sees them: their specs, where their bytes are, and their pieces."""
+"""Arrays as a reader sees them: what it selects, and how they fit their destinations."""

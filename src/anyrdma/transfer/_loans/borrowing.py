@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 
 import anyio
 from anyio.lowlevel import checkpoint
 
-from ..._util.layout import Structure
 from ..._util.loop_thread import scheduler
 from ..._util.signals import Signal
-from .._arrays.spans import Place, Span
 from .._protocol import wire
+from .._protocol.offers import OfferBody, Role, decode_offer, is_loan, role_of
+from .._protocol.spans import Place, Span
 from .._protocol.wire import ProtocolError
 from .session import Session
 
@@ -21,12 +22,26 @@ _CREDIT_STEP = wire.CREDIT // 8
 
 
 class Borrowed:
-    """An offer's arrays, from when the program receives it until it is read or declined."""
+    """An offer that has been received, until its arrays and its call have both been answered."""
 
-    __slots__ = ("changes", "is_confirmed", "is_withdrawn", "number", "reading")
+    __slots__ = (
+        "changes",
+        "handling",
+        "is_called",
+        "is_confirmed",
+        "is_lent",
+        "is_withdrawn",
+        "number",
+        "reading",
+    )
 
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, *, is_lent: bool, is_called: bool) -> None:
         self.number = number
+        #: Whether the sender waits to hear about its arrays, and whether it waits for a reply.
+        self.is_lent = is_lent
+        self.is_called = is_called
+        #: Around the handler of a call, which is cancelled once nobody wants its reply.
+        self.handling: anyio.CancelScope | None = None
         self.is_withdrawn = False
         self.is_confirmed = False
         #: Around the READs, so that a withdrawal or the peer's loss can stop them.
@@ -36,7 +51,13 @@ class Borrowed:
     def interrupt(self) -> None:
         if self.reading is not None:
             self.reading.cancel()
+        if self.handling is not None and self.is_called:
+            self.handling.cancel()
         self.changes.notify()
+
+
+def cost_of(offer: bytes) -> int:
+    return len(offer) + wire.OFFER_COST
 
 
 class _Want:
@@ -50,6 +71,10 @@ class _Want:
 
 
 class Borrower:
+    #: These take the offers that the program does not receive. They get a number and a body.
+    on_reply: Callable[[int, bytes, int], None]
+    on_fetch: Callable[[int, bytes], None]
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self._headers = session.headers
@@ -70,6 +95,10 @@ class Borrower:
         """Whether ``take`` has an offer to return or an end to raise."""
         return bool(self._inbox) or self.session.has_ended
 
+    @property
+    def waiting(self) -> int:
+        return len(self._inbox)
+
     async def wait(self) -> None:
         """Return once ``is_ready``, to one task at a time."""
         async with self._line:
@@ -78,25 +107,30 @@ class Borrower:
             while not self.is_ready:
                 await self._arrivals.wait()
 
-    def take(self) -> tuple[wire.OfferBody, Borrowed | None]:
+    def take(self) -> tuple[OfferBody, Borrowed, int]:
+        """Return the next offer, and the credit that the caller has to return for it."""
         session = self.session
         if session.is_closed or not self._inbox:
             raise session.error() if session.is_closed or session.cause else anyio.EndOfStream
         number, data = self._inbox.popitem(last=False)
-        self._return_credit(data)
         try:
-            offer = wire.decode_offer(data)
+            return *self.open(number, data), cost_of(data)
         except ProtocolError:
             # The offers behind it would arrive with a gap before them.
             self._inbox.clear()
             raise
-        if offer.structure is Structure.NONE:
-            return offer, None
-        borrowed = self._borrowed[number] = Borrowed(number)
+
+    def open(self, number: int, data: bytes) -> tuple[OfferBody, Borrowed]:
+        offer = decode_offer(data)
+        is_lent = is_loan(offer.structure, len(offer.specs))
+        is_called = offer.role not in (Role.PLAIN, Role.REPLY)
+        borrowed = Borrowed(number, is_lent=is_lent, is_called=is_called)
+        if is_lent or is_called:
+            self._borrowed[number] = borrowed
         return offer, borrowed
 
-    def _return_credit(self, offer: bytes) -> None:
-        self._owed += len(offer) + wire.OFFER_COST
+    def return_credit(self, cost: int) -> None:
+        self._owed += cost
         if self._owed >= _CREDIT_STEP:
             self._headers.post(wire.RETURN, self._owed)
             self._unreturned -= self._owed
@@ -118,32 +152,53 @@ class Borrower:
     def release(self, borrowed: Borrowed, ticket: int) -> None:
         self._headers.post(wire.RELEASE, borrowed.number, wire.TICKET.pack(ticket))
 
-    def finish(self, borrowed: Borrowed) -> None:
-        """Forget an offer, and decline it unless it has been read."""
-        if self._borrowed.pop(borrowed.number, None) and not borrowed.is_confirmed:
-            self._headers.post(wire.DECLINE, borrowed.number)
+    def end_loan(self, borrowed: Borrowed, reason: bytes = b"") -> None:
+        """Decline an offer's arrays, unless they have been read."""
+        if borrowed.is_lent and not borrowed.is_confirmed:
+            self._headers.post(wire.DECLINE, borrowed.number, reason)
+        borrowed.is_lent = False
+        if not borrowed.is_called:
+            self._borrowed.pop(borrowed.number, None)
+
+    def end_call(self, borrowed: Borrowed) -> None:
+        borrowed.is_called = False
+        if not borrowed.is_lent:
+            self._borrowed.pop(borrowed.number, None)
+
+    def finish(self, borrowed: Borrowed, reason: bytes = b"") -> None:
+        """Forget an offer, and decline whatever of it has not been answered."""
+        self.end_loan(borrowed, reason)
+        if borrowed.is_called:
+            self._headers.post(wire.REFUSE, borrowed.number, reason)
+            self.end_call(borrowed)
 
     def finish_soon(self, borrowed: Borrowed) -> None:
         """As ``finish``, for a finalizer, which may run in any thread and amid any other code."""
         self._call_soon(partial(self.finish, borrowed))
 
     def on_offer(self, number: int, body: bytes) -> None:
-        self._unreturned += len(body) + wire.OFFER_COST
+        role, call = role_of(body)
+        self._unreturned += 0 if role == Role.REPLY else cost_of(body)
         if number <= self._latest or self._unreturned > wire.CREDIT:
             raise ProtocolError("it sent an offer with an old number, or without credit")
         self._latest = number
-        self._inbox[number] = body
-        self._arrivals.notify()
+        if role == Role.REPLY:
+            self.on_reply(number, body, call)
+        elif role >= Role.FETCH:
+            self.on_fetch(number, body)
+        else:
+            self._inbox[number] = body
+            self._arrivals.notify()
 
     def on_withdraw(self, number: int, body: bytes) -> None:
         # The sender waits to hear that no READ is in flight. A read says so when it has stopped.
         if (data := self._inbox.pop(number, None)) is not None:
-            self._return_credit(data)
+            self.return_credit(cost_of(data))
             self._headers.post(wire.DECLINE, number)
         elif (borrowed := self._borrowed.get(number)) is not None:
             borrowed.is_withdrawn = True
             if borrowed.reading is None:
-                self.finish(borrowed)
+                self.end_loan(borrowed)
             else:
                 self.session.rails.reset_failures()
             borrowed.interrupt()

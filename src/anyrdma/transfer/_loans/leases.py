@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from ... import MemoryRegion, RdmaError
 from ..._util.bounce import Claim, should_pin
-from ..._util.layout import Buffer, Paging, extents_of, offset_of
-from .._arrays.spans import Place, Span, size_of
+from ..._util.copying import Cast, copy
+from ..._util.layout import Buffer
+from ..._util.views import Layout, offset_of
+from .._protocol.spans import Place, Span, size_of
 from .._rails.devices import Device, lacks_memory
 from .pins import Pin
+
+#: Strided runs that are shorter than this cost less to copy than to READ one by one.
+_SHORTEST_RUN = 1024
+#: A GPU's memory cannot be copied, so there such runs are READ, and a piece has at most this many.
+_MOST_SHORT_RUNS = 16384
+
+
+def has_short_runs(layout: Layout | None) -> bool:
+    return layout is not None and bool(layout.grid) and layout.run < _SHORTEST_RUN
 
 
 class LocalArrays(NamedTuple):
@@ -18,16 +29,30 @@ class LocalArrays(NamedTuple):
 
     buffers: Sequence[Buffer] | dict[int, Buffer]
     pins: Sequence[Pin | None] | dict[int, Pin | None]
-    paging: Paging | None
+    layout_of: Callable[[int], Layout | None]
+    casts: Mapping[int, Cast]
+
+    def copy(self, spans: Sequence[Span], packed: memoryview, *, unpack: bool) -> None:
+        """Copy spans into ``packed``, end to end; or with ``unpack``, out of it."""
+        at = 0
+        for number, start, length in spans:
+            view, part = self.buffers[number].view, packed[at : at + length]
+            assert view is not None
+            if number in self.casts:
+                self.casts[number].unpack(view, self.layout_of(number), start, part)
+            else:
+                copy(view, self.layout_of(number), start, part, unpack=unpack)
+            at += length
 
 
 class Lease:
     """The registered memory that one piece holds, at either end, from ``place`` until ``aclose``.
 
     A span stays where it is if the program has pinned it, or if it is long enough to be pinned for
-    this piece alone. Any other is copied through a bounce buffer. A lease claims room there only
-    once, and its piece is cut short where that room is full. So no lease waits for room while it
-    holds some, and leases cannot deadlock each other however little memory there is.
+    this piece alone. Any other is copied through a bounce buffer, and so is one that has short runs
+    or another dtype. A lease claims room there only once, and its piece is cut short where that
+    room is full. So no lease waits for room while it holds some, and leases cannot deadlock each
+    other however little memory there is.
 
     The device must have finished with the places before the lease is closed. At the reader that is
     when ``execute`` ends, and at the sender when the peer releases the piece or can READ no more.
@@ -51,13 +76,19 @@ class Lease:
         self, spans: list[Span], *, use_pins: bool = True
     ) -> tuple[int, list[Place[MemoryRegion]]]:
         """Return how many bytes from the start have places, which is never none; and the places."""
-        buffers, pins, paging = self._memory
+        buffers, pins, layout_of, casts = self._memory
         name = self._device.name
         places: list[Place[MemoryRegion]] = []
         size = used = 0
         for number, start, length in spans:
             buffer, pin = buffers[number], pins[number] if use_pins else None
-            offset = offset_of(paging, start, length)
+            layout, fits = layout_of(number), length
+            offset = offset_of(layout, start, length)
+            if number in casts or (layout and has_short_runs(layout)):
+                if buffer.view is not None:
+                    pin = offset = None
+                elif layout is not None:
+                    fits = min(length, layout.run * _MOST_SHORT_RUNS)
             region = pin and (pin.regions.get(name) or await self._extend(pin))
             # A device may have pinned it only for reading, at the request of any task.
             if pin and region and (pin.writable or not self._incoming):
@@ -81,10 +112,9 @@ class Lease:
                 places.append((room.region, room.offset + used, True))
                 self._copies.append((number, start, fits))
                 used += fits
-                if fits < length:
-                    size += fits
-                    break
-            size += length
+            size += fits
+            if fits < length:
+                break
         if not self._incoming:
             self.copy()
         return size, places
@@ -107,20 +137,9 @@ class Lease:
 
     def copy(self) -> None:
         """Copy spans out of the bounce buffer if they are incoming, or else into it."""
-        if self._room is None:
-            return
-        buffers, _, paging = self._memory
-        at = self._room.offset
-        with self._room.region.buffer as bounce:
-            for number, start, length in self._copies:
-                view = buffers[number].view
-                assert view is not None
-                for offset, size in extents_of(paging, start, length):
-                    if self._incoming:
-                        view[offset : offset + size] = bounce[at : at + size]
-                    else:
-                        bounce[at : at + size] = view[offset : offset + size]
-                    at += size
+        if (room := self._room) is not None:
+            with room.region.buffer as bounce:
+                self._memory.copy(self._copies, bounce[room.offset :], unpack=self._incoming)
 
     def put_room_back(self) -> None:
         room, self._room = self._room, None

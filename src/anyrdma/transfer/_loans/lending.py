@@ -12,42 +12,43 @@ READs have stopped, or else when the connections that could carry them have been
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 import anyio
 from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from ..._util.cuda import QueuedWork
-from ..._util.layout import Arrays, Spec, Structure
+from ..._util.layout import Arrays
 from ..._util.patience import wait_for_peer
 from ..._util.signals import Signal
 from ..._util.ties import ties_of
-from .._arrays.spans import Place, Span
+from ..._util.views import Cut, Layout, layout_of
 from .._protocol import wire
+from .._protocol.offers import OfferBody, Role, decode_select, encode_offer, is_loan
+from .._protocol.spans import Place, Span
 from .._protocol.wire import ProtocolError
 from .._rails.rails import Rail
 from .leases import Lease, LocalArrays
 from .pins import Pin, let_go
-from .session import DeclinedError, Session
+from .session import Session
+from .watching import Activity
+
+#: The selections of all of one peer's loans may take this many bytes.
+_MOST_SELECTED = 128 << 20
 
 
 class _Loan:
-    __slots__ = (
-        "answer",
-        "changes",
-        "granting",
-        "has_homes",
-        "leases",
-        "memory",
-        "specs",
-        "spent",
-        "wants",
-    )
-
-    def __init__(self, specs: Sequence[Spec], memory: LocalArrays, *, has_homes: bool) -> None:
-        self.specs = specs
-        self.memory = memory
+    def __init__(
+        self, arrays: Arrays, pins: list[Pin | None], activity: Activity, *, has_homes: bool
+    ) -> None:
+        self.arrays = arrays
+        self.pins = pins
+        self.activity = activity
+        #: What the peer has selected, by the arrays' numbers; and the length of its message.
+        self.cuts: dict[int, Cut] = {}
+        self.selected = 0
+        self._latest: tuple[object, Layout | None] = None, None
         self.has_homes = has_homes
         self.wants: deque[tuple[int, Rail, list[Span]]] = deque()
         #: By ticket. None stands for a want that is yet to be granted.
@@ -55,9 +56,26 @@ class _Loan:
         self.spent: list[Lease] = []
         #: DONE or DECLINE.
         self.answer: int | None = None
+        self.reason = b""
         #: Around a grant, which may be waiting for room that another peer keeps.
         self.granting: anyio.CancelScope | None = None
         self.changes = Signal()
+
+    def size_of(self, number: int) -> int:
+        if number >= len(specs := self.arrays.specs):
+            return 0
+        cut = self.cuts.get(number)
+        return cut.count_elements() * specs[number].itemsize if cut else specs[number].nbytes
+
+    def layout_of(self, number: int) -> Layout | None:
+        """Keep only the latest: a peer chooses how many there are, and layers are alike."""
+        view, cut = self.arrays.views.get(number), self.cuts.get(number)
+        if view is None and cut is None:
+            return None
+        spec = self.arrays.specs[number]
+        if (key := (spec.shape, spec.itemsize, id(view), id(cut))) != self._latest[0]:
+            self._latest = key, layout_of(spec.shape, spec.itemsize, view, cut)
+        return self._latest[1]
 
     def is_exposed(self) -> bool:
         """Say whether the peer knows where some of the bytes are, and may yet READ them."""
@@ -80,27 +98,41 @@ class Lender:
         self._credit_changes = Signal()
         self._credit_line = anyio.Lock(fast_acquire=True)
         self._waiting_for_credit = 0
+        self._selected = 0
 
-    async def send(self, header: bytes, arrays: Arrays) -> None:
+    async def send(
+        self,
+        activity: Activity,
+        arrays: Arrays,
+        role: Role = Role.PLAIN,
+        call: int = 0,
+        on_offer: Callable[[int], None] | None = None,
+    ) -> None:
+        """Offer the activity's header and ``arrays``. ``on_offer`` hears the offer's number."""
         await checkpoint_if_cancelled()
-        if arrays.structure is Structure.NONE:
-            await self._offer(wire.OfferBody(header, Structure.NONE, (), None, {}))
+        if role is Role.REPLY:
+            await self._headers.wait_for_room()
+        header, structure, tree = activity.header, arrays.structure, arrays.tree
+        if not is_loan(structure, len(arrays.specs)):
+            body = OfferBody(header, structure, (), tree=tree, role=role, call=call)
+            await self._offer(body, on_offer)
             if not await self._headers.flush():
                 raise self._session.error()
             await cancel_shielded_checkpoint()
             return
+        activity.nbytes = sum([spec.nbytes for spec in arrays.specs])
         pins, held = self._session.pins.hold(arrays.buffers, writing=False)
         try:
             # The offer goes at once, to keep its place in the order. While a GPU is still writing
             # the arrays, it leaves out where they are, and the peer has to ask.
             work = None if arrays.work is None or arrays.work.is_done() else arrays.work
             homes = self._homes(arrays, pins) if held and work is None else {}
-            body = wire.OfferBody(
-                header, arrays.structure, arrays.specs, arrays.paging, homes, ties_of(arrays)
+            ties = ties_of(arrays)
+            body = OfferBody(
+                header, structure, arrays.specs, arrays.views, homes, ties, tree, role, call
             )
-            memory = LocalArrays(arrays.buffers, pins, arrays.paging)
-            loan = _Loan(arrays.specs, memory, has_homes=bool(homes))
-            await self._lend(await self._offer(body), loan, work)
+            loan = _Loan(arrays, pins, activity, has_homes=bool(homes))
+            await self._lend(await self._offer(body, on_offer), loan, work)
         finally:
             await let_go(held)
 
@@ -122,11 +154,12 @@ class Lender:
                 homes[rail.route.own_number] = places
         return homes
 
-    async def _offer(self, offer: wire.OfferBody) -> int:
+    async def _offer(self, offer: OfferBody, on_offer: Callable[[int], None] | None) -> int:
         """Post an offer, after any that are waiting for credit, and return its number."""
-        body = wire.encode_offer(offer)
-        cost = len(body) + wire.OFFER_COST
-        if self._waiting_for_credit or self._credit < cost:
+        body = encode_offer(offer)
+        # If replies needed credit, two ends whose calls had used it up would wait for each other.
+        cost = 0 if offer.role is Role.REPLY else len(body) + wire.OFFER_COST
+        if cost and (self._waiting_for_credit or self._credit < cost):
             self._waiting_for_credit += 1
             try:
                 async with self._credit_line:
@@ -139,10 +172,13 @@ class Lender:
         self._headers.post(wire.OFFER, self._latest + 1, body)
         self._credit -= cost
         self._latest += 1
+        if on_offer is not None:
+            on_offer(self._latest)
         return self._latest
 
     async def _lend(self, number: int, loan: _Loan, work: QueuedWork | None) -> None:
         self._loans[number] = loan
+        loan.activity.waiting_for = "the arrays to be read"
         try:
             while loan.answer is None and not self._session.has_ended:
                 if loan.spent:
@@ -156,7 +192,8 @@ class Lender:
                 else:
                     await loan.changes.wait()
             if loan.answer == wire.DECLINE:
-                raise DeclinedError("the peer declined the arrays, or its read did not finish")
+                what = "the peer declined the arrays, or its read did not finish"
+                raise self._session.refusal(loan.reason, what)
             if self._session.has_ended:
                 raise self._session.error()
             self._headers.post(wire.CONFIRM, number)
@@ -167,6 +204,7 @@ class Lender:
             raise
         finally:
             del self._loans[number]
+            self._selected -= loan.selected
             if leases := [*loan.spent, *filter(None, loan.leases.values())]:
                 async with AsyncExitStack() as stack:
                     for lease in leases:
@@ -194,7 +232,12 @@ class Lender:
 
     async def _grant(self, loan: _Loan, ticket: int, rail: Rail, spans: list[Span]) -> None:
         device = await self._session.devices.open(rail.route.nic)
-        lease = Lease(device, loan.memory, rail, incoming=False)
+        lease = Lease(
+            device,
+            LocalArrays(loan.arrays.buffers, loan.pins, loan.layout_of, {}),
+            rail,
+            incoming=False,
+        )
         try:
             size, places = await lease.place(spans)
         except BaseException:
@@ -210,9 +253,26 @@ class Lender:
 
     # A message about an unknown loan has crossed its withdrawal, and is ignored.
 
+    def on_select(self, number: int, body: bytes) -> None:
+        if (loan := self._loans.get(number)) is not None:
+            if loan.selected or loan.leases or self._selected + len(body) > _MOST_SELECTED:
+                raise ProtocolError("it selected twice, too late or too much")
+            loan.cuts = decode_select(body, loan.arrays.specs, loan.arrays.views)
+            loan.selected = len(body)
+            self._selected += len(body)
+
+    def on_progress(self, number: int, body: bytes) -> None:
+        if (loan := self._loans.get(number)) is not None:
+            self._count(loan, body)
+
+    def _count(self, loan: _Loan, body: bytes) -> None:
+        moved = max(int.from_bytes(body), loan.activity.moved)
+        self._session.bytes_sent += moved - loan.activity.moved
+        loan.activity.note_progress(moved)
+
     def on_want(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
-            ticket, rail, spans = wire.decode_want(body, loan.specs)
+            ticket, rail, spans = wire.decode_want(body, loan.size_of)
             if ticket in loan.leases or len(loan.leases) == wire.MOST_TICKETS:
                 raise ProtocolError("it used a ticket twice, or too many at once")
             loan.wants.append((ticket, self._session.rails.get(rail), spans))
@@ -231,11 +291,12 @@ class Lender:
     def on_done(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
             loan.answer = loan.answer or wire.DONE
+            self._count(loan, body)
             loan.wake()
 
     def on_decline(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
-            loan.answer = wire.DECLINE
+            loan.answer, loan.reason = wire.DECLINE, loan.reason or body
             loan.wake()
 
     def on_return(self, credit: int, body: bytes) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from typing import final
 
 import anyio
@@ -28,6 +26,7 @@ class Pin:
         self._buffer = buffer
         self.start = buffer.address
         self.end = self.start + buffer.size
+        self.level = buffer.size.bit_length()
         self.writable = buffer.writable
         self.regions: dict[str, MemoryRegion] = {}
         #: The address and the key that a peer needs, by device.
@@ -62,14 +61,16 @@ async def let_go(pins: Iterable[Pin]) -> None:
 
 
 class Pins:
-    """All that an agent has pinned."""
+    """All that an agent has pinned. No call's cost depends on how much that is.
+
+    A pin's *level* is the bit length of its size. Each level cuts memory into cells that are longer
+    than any of its pins, so a pin that covers an address starts in that cell or in the one before.
+    """
 
     def __init__(self) -> None:
+        self.nbytes = 0
         self._pins: set[Pin] = set()
-        self._is_sorted = True
-        self._starts: list[int] = []
-        #: For each of those starts, the pins that reach furthest of all that start no later.
-        self._furthest: list[Pin] = []
+        self._levels: dict[int, dict[int, dict[Pin, None]]] = {}
 
     async def add(self, buffers: Sequence[Buffer], devices: Sequence[Device]) -> Pinned:
         pins = [Pin(each.part(0, each.size, writable=each.writable)) for each in _worth(buffers)]
@@ -81,15 +82,25 @@ class Pins:
             await let_go(pins)
             raise
         self._pins.update(pins)
-        self._is_sorted = False
+        for pin in pins:
+            self.nbytes += pin.end - pin.start
+            cells = self._levels.setdefault(pin.level, {})
+            cells.setdefault(pin.start >> pin.level, {})[pin] = None
         return Pinned(self, pins)
 
     def __contains__(self, pin: Pin) -> bool:
         return pin in self._pins
 
     def remove(self, pins: Iterable[Pin]) -> None:
-        self._pins.difference_update(pins)
-        self._is_sorted = False
+        for pin in self._pins.intersection(pins):
+            self._pins.remove(pin)
+            self.nbytes -= pin.end - pin.start
+            cells, cell = self._levels[pin.level], pin.start >> pin.level
+            del cells[cell][pin]
+            if not cells[cell]:
+                del cells[cell]
+            if not cells:
+                del self._levels[pin.level]
 
     def clear(self) -> None:
         """Let go of every buffer. The regions are closed with their domains."""
@@ -103,28 +114,22 @@ class Pins:
         """Return the pin that each buffer lies within, if any; and those to ``let_go`` after."""
         if not self._pins:
             return [None] * len(buffers), set()
-        if not self._is_sorted:
-            ordered = sorted(self._pins, key=lambda pin: pin.start)
-            self._starts = [pin.start for pin in ordered]
-            self._furthest = list(accumulate(ordered, _further))
-            self._is_sorted = True
-        found: list[Pin | None] = []
-        held = set()
-        for buffer in buffers:
-            position = bisect_right(self._starts, start := buffer.address)
-            pin = self._furthest[position - 1]
-            if position and start + buffer.size <= pin.end and (pin.writable or not writing):
-                found.append(pin)
-                held.add(pin)
-            else:
-                found.append(None)
+        found = [self._find(buffer, writing) for buffer in buffers]
+        held = set(filter(None, found))
         for pin in held:
             pin.users += 1
         return found, held
 
-
-def _further(one: Pin, other: Pin) -> Pin:
-    return other if other.end >= one.end else one
+    def _find(self, buffer: Buffer, writing: bool) -> Pin | None:
+        start = buffer.address
+        end, least = start + buffer.size, buffer.size.bit_length()
+        for level, cells in self._levels.items():
+            if level >= least:
+                for cell in start >> level, (start >> level) - 1:
+                    for pin in cells.get(cell, ()):
+                        if pin.start <= start and end <= pin.end and (pin.writable or not writing):
+                            return pin
+        return None
 
 
 def _worth(buffers: Sequence[Buffer]) -> list[Buffer]:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import sys
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from ... import Batch, Connection, MemoryRegion, ReadWorkRequest, RemoteMemoryRegion
-from ..._util.layout import Paging, offset_of
-from .._arrays.spans import Place, Span
+from ..._util.views import Layout, offset_of, starts_in
+from .._protocol.spans import Place, Span
 
 #: A READ cannot be recalled, so this is what a cancelled transfer may have to wait for.
 _LONGEST_READ = 4 << 20
@@ -23,8 +23,11 @@ _Runs: TypeAlias = dict[int, tuple[Any, Any]]
 class Planner:
     """Plans the pieces of one read."""
 
-    def __init__(self, local: Paging | None, remote: Paging | None) -> None:
-        self._pagings = local, remote
+    def __init__(
+        self, local: Callable[[int], Layout | None], remote: Callable[[int], Layout | None]
+    ) -> None:
+        #: They give an array's layout at this end, and at the other.
+        self._layouts = local, remote
         #: The runs that were last worked out, kept because every layer of a cache has the same.
         self._latest: tuple[object, _Runs] = None, {}
 
@@ -41,14 +44,14 @@ class Planner:
         extents: list[tuple[MemoryRegion, int, int, int, int]] = []
         for span, local, remote in zip(spans, local_places, remote_places, strict=False):
             (region, base, packed), (rkey, remote_base, remote_packed) = local, remote
-            _, start, length = span
-            here = None if packed else self._pagings[0]
-            there = None if remote_packed else self._pagings[1]
+            number, start, length = span
+            here = None if packed else self._layouts[0](number)
+            there = None if remote_packed else self._layouts[1](number)
             # A packed span starts at its place, as if its buffer began that much earlier.
             base -= start if packed else 0
             remote_base -= start if remote_packed else 0
-            paging = here or there
-            page = paging.page_bytes if paging else 0
+            # One end's run is a whole number of the other's. The shorter serves as a page.
+            page = min([layout.run for layout in (here, there) if layout], default=0)
             is_whole = page and not (start % page or length % page) and page <= _LONGEST_READ
             for at, size in ((start, length),) if is_whole else _page_aligned(start, length, page):
                 offset, address = offset_of(here, at, size), offset_of(there, at, size)
@@ -73,16 +76,16 @@ class Planner:
         return work
 
     def _runs(
-        self, here: Paging | None, there: Paging | None, first: int, count: int, page: int
+        self, here: Layout | None, there: Layout | None, first: int, count: int, page: int
     ) -> _Runs:
-        key = here is None, there is None, first, count
+        key = id(here), id(there), first, count
         if self._latest[0] != key:
             packed = range(0, count * page, page)
             self._latest = (
                 key,
                 _merge(
-                    here.offsets[first : first + count] if here else packed,
-                    there.offsets[first : first + count] if there else packed,
+                    starts_in(here, first, count, page) if here else packed,
+                    starts_in(there, first, count, page) if there else packed,
                     page,
                 ),
             )

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import errno
 import math
-from collections.abc import Container, Sequence
+import time
+from collections.abc import Callable
 
 import anyio
 
@@ -16,15 +17,19 @@ from ... import Connection, MemoryRegion, RdmaError
 from ..._util.layout import Arrays
 from ..._util.scopes import open_task_group
 from ..._util.tensors import check_in_place
-from .._arrays.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
+from ..._util.views import Layout
+from .._arrays.matching import Match
 from .._protocol import wire
+from .._protocol.offers import OfferBody, encode_select
+from .._protocol.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip, split
 from .._rails.devices import lacks_memory
 from .._rails.rails import Rail
 from .borrowing import Borrowed, Borrower
-from .leases import Lease, LocalArrays
+from .leases import Lease, LocalArrays, has_short_runs
 from .pins import let_go
 from .planning import Planner
 from .session import WithdrawnError
+from .watching import Activity
 
 _SHORT_PIECE = 256 << 10
 #: A transfer is spread over the rails in pieces of at least this size, about four for each.
@@ -33,17 +38,20 @@ _SHORTEST_STRIPE, _STRIPES_PER_RAIL = 1 << 20, 4
 _TASKS_PER_RAIL = 2
 #: In seconds. After "done", a cancellation waits this long, so that both ends agree on the result.
 _CONFIRM_TIMEOUT = 0.25
+#: In seconds. A sender cannot see READs, so it is told of the progress this often.
+_REPORT_PERIOD = 1.0
 
 
 async def read(
     borrower: Borrower,
     borrowed: Borrowed,
-    offer: wire.OfferBody,
+    offer: OfferBody,
     destination: Arrays,
-    numbers: Sequence[int],
-    repeats: Container[int],
+    match: Match,
+    activity: Activity,
+    progress: Callable[[int], object] | None,
 ) -> None:
-    """Fill ``destination``, whose arrays have these numbers in the offer, but for ``repeats``."""
+    """Fill ``destination``. ``progress`` hears how many bytes have moved since it last did."""
     session = borrower.session
 
     def check() -> None:
@@ -55,18 +63,19 @@ async def read(
     check()
     pins, held = session.pins.hold(destination.buffers, writing=True)
     try:
+        numbers, routes, casts, _, _ = match
+        targets = {number: route.target for number, route in routes.items()}
         if isinstance(numbers, range):
-            memory = LocalArrays(destination.buffers, pins, destination.paging)
+            memory = LocalArrays(destination.buffers, pins, targets.get, casts)
         else:
             buffers = dict(zip(numbers, destination.buffers, strict=True))
-            memory = LocalArrays(buffers, dict(zip(numbers, pins, strict=True)), destination.paging)
-        spans = [(number, 0, size) for number in numbers if (size := offer.specs[number].nbytes)]
-        if repeats:
-            spans = [span for span in spans if span[0] not in repeats]
+            memory = LocalArrays(buffers, dict(zip(numbers, pins, strict=True)), targets.get, casts)
+        spans = _spans_of(offer, match)
+        activity.nbytes = size_of(spans)
         with anyio.CancelScope() as borrowed.reading:
             if destination.work is not None:
                 await destination.work.wait()
-            await _Read(borrower, borrowed, offer, memory).run(spans)
+            await _Read(borrower, borrowed, offer, match, memory, activity, progress).run(spans)
     except anyio.get_cancelled_exc_class():
         session.rails.reset_failures()
         raise
@@ -79,7 +88,8 @@ async def read(
     check()
     check_in_place(destination.tensors)
 
-    session.headers.post(wire.DONE, borrowed.number)
+    session.headers.post(wire.DONE, borrowed.number, wire.COUNT.pack(activity.moved))
+    activity.waiting_for = "the sender to confirm the read"
     with anyio.move_on_after(_CONFIRM_TIMEOUT, shield=True):
         await borrowed.changes.wait()
     while not borrowed.is_confirmed:
@@ -87,16 +97,52 @@ async def read(
         await borrowed.changes.wait()
 
 
+def _spans_of(offer: OfferBody, match: Match) -> list[Span]:
+    spans: list[Span] = []
+    for number in match.numbers:
+        if number in match.repeats:
+            continue
+        if (route := match.routes.get(number)) is None:
+            run = size = offer.specs[number].nbytes
+        else:
+            size = route.nbytes
+            run = min([each.run for each in (route.source, route.target) if each], default=size)
+        # A span that is one long run can be pinned where it lies.
+        if size > run >= _SHORT_PIECE and not offer.homes:
+            spans += [(number, start, run) for start in range(0, size, run)]
+        elif size:
+            spans.append((number, 0, size))
+    return spans
+
+
 class _Read:
     def __init__(
-        self, borrower: Borrower, borrowed: Borrowed, offer: wire.OfferBody, memory: LocalArrays
+        self,
+        borrower: Borrower,
+        borrowed: Borrowed,
+        offer: OfferBody,
+        match: Match,
+        memory: LocalArrays,
+        activity: Activity,
+        progress: Callable[[int], object] | None,
     ) -> None:
         self._borrower = borrower
         self._borrowed = borrowed
         self._rails = borrower.session.rails
         self._homes = offer.homes
         self._memory = memory
-        self._planner = Planner(memory.paging, offer.paging)
+        self._activity = activity
+        self._progress = progress
+        self._reported = time.monotonic()
+        routes = match.routes
+        #: The sender hears of these only if it is asked for a piece.
+        self._cuts = {number: route.cut for number, route in routes.items() if route.cut}
+        self._sources: dict[int, Layout | None] = {
+            number: route.source for number, route in routes.items()
+        }
+        #: The arrays that the sender had better copy, even if it has pinned them.
+        self._to_pack = {number for number in routes if has_short_runs(self._sources[number])}
+        self._planner = Planner(memory.layout_of, self._sources.get)
         self._use_pins = True
 
     async def run(self, spans: list[Span]) -> None:
@@ -140,14 +186,33 @@ class _Read:
         """Read as much of a piece as the sender grants and the rail survives. Return the rest."""
         connection = rail.connection
         assert connection is not None
-        if (home := self._homes.get(rail.route.peer_number)) is not None:
+        home = self._homes.get(rail.route.peer_number)
+        if home is not None and not (self._to_pack and self._needs_packing(piece)):
             return await self._read(
                 rail, connection, piece, [home[number] for number, _, _ in piece]
             )
+        if self._cuts:
+            headers = self._borrower.session.headers
+            headers.post(wire.SELECT, self._borrowed.number, encode_select(self._cuts))
+            self._cuts = {}
         ticket, size, places = await self._borrower.want(self._borrowed, rail.number, piece)
         granted, rest = split(piece, size)
         unread = await self._read(rail, connection, granted, places, ticket)
         return unread + rest
+
+    def _needs_packing(self, piece: list[Span]) -> bool:
+        return any(number in self._to_pack for number, _, _ in piece)
+
+    def _count(self, size: int) -> None:
+        session, activity = self._borrower.session, self._activity
+        session.bytes_read += size
+        activity.note_progress(activity.moved + size)
+        if (now := time.monotonic()) - self._reported > _REPORT_PERIOD:
+            self._reported = now
+            moved = wire.COUNT.pack(activity.moved)
+            session.headers.post(wire.PROGRESS, self._borrowed.number, moved)
+        if self._progress is not None:
+            self._progress(size)
 
     async def _read(
         self,
@@ -184,6 +249,8 @@ class _Read:
                 else:
                     rail.failures = 0
                     lease.copy()
+                    rail.bytes_read += size
+                    self._count(size)
                     spans, places = later, skip(spans, places, size) if later else []
                 # The sender can unpin its side while this end does the same.
                 if ticket is not None and (failed or not spans):

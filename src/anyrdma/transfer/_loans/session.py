@@ -8,24 +8,37 @@ import anyio
 
 from ... import RdmaError, RdmaStream
 from ..._util.loop_thread import Owner
+from ..._util.timers import Timers
+from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
 from .._rails.devices import Devices
 from .._rails.joining import Route
 from .._rails.rails import Rails
 from .pins import Pins
+from .watching import Watch
 
 
 class DeclinedError(RdmaError):
     """The peer declined the arrays, or its read failed or was cancelled."""
 
 
+class RemoteError(RdmaError):
+    """The peer's handler raised. The message has the exception's type and text."""
+
+
 class WithdrawnError(RdmaError):
-    """The sender took its arrays back before the read had ended."""
+    """The sender took its arrays back before the read had ended, or has cancelled its call."""
 
 
 class Session:
     def __init__(
-        self, stream: RdmaStream, routes: Sequence[Route], devices: Devices, pins: Pins, name: str
+        self,
+        stream: RdmaStream,
+        routes: Sequence[Route],
+        devices: Devices,
+        pins: Pins,
+        timers: Timers,
+        name: str,
     ) -> None:
         self.headers = HeaderStream(stream)
         self.rails = Rails(devices, self.headers, routes)
@@ -33,6 +46,8 @@ class Session:
         self.pins = pins
         self.name = name
         self.owner = Owner()
+        self.watch = Watch(timers, name)
+        self.bytes_sent = self.bytes_read = 0
         self.has_ended = False
         #: Whether a call has raised because the peer was lost.
         self.has_reported = False
@@ -40,6 +55,13 @@ class Session:
         self.is_closed = False
         #: Why it ended, unless either end closed it.
         self.cause: BaseException | None = None
+
+    def refusal(self, body: bytes, what: str) -> Exception:
+        """Return what to raise for a DECLINE or a REFUSE. ``what`` serves if it gives no reason."""
+        reason, has_raised = wire.decode_reason(body)
+        if has_raised:
+            return RemoteError(f"the handler at {self.name} raised {reason}")
+        return DeclinedError(f"the peer declined: {reason}" if reason else what)
 
     def error(self) -> Exception:
         """Return what to raise once the session has ended."""

@@ -13,6 +13,8 @@ from .wire import ProtocolError
 
 #: A peer that reads its stream can never leave this much unsent, since offers need credit.
 _MOST_UNSENT = 2 * wire.CREDIT
+#: Replies need none, and wait while this much is unsent.
+_ROOM = 4 << 20
 
 
 class HeaderStream:
@@ -24,6 +26,7 @@ class HeaderStream:
         self._written = 0
         self._is_shut = False
         self._changes = Signal()
+        self._line = anyio.Lock(fast_acquire=True)
 
     def post(self, kind: int, number: int, body: bytes = b"") -> None:
         """Send a message, or queue it. If the stream has ended, its reader will find out."""
@@ -46,6 +49,12 @@ class HeaderStream:
     def check_backlog(self) -> None:
         if self._posted - self._written > _MOST_UNSENT:
             raise ProtocolError("it keeps asking, and does not read the answers")
+
+    async def wait_for_room(self) -> None:
+        if self._posted - self._written > _ROOM:
+            async with self._line:
+                while self._posted - self._written > _ROOM and not self._is_shut:
+                    await self._changes.wait()
 
     async def flush(self) -> bool:
         """Wait until the stream has taken all that is posted by now, and say whether it has."""

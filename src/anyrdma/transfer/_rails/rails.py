@@ -16,6 +16,7 @@ import errno
 import logging
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 
 import anyio
 from anyio.abc import TaskGroup
@@ -28,6 +29,7 @@ from .._protocol.header_stream import HeaderStream
 from .._protocol.wire import ProtocolError
 from .devices import Device, Devices
 from .joining import Route, join
+from .nics import SOFT
 
 logger = logging.getLogger("anyrdma")
 
@@ -52,6 +54,20 @@ class _News(enum.IntEnum):
     CUT = 4
 
 
+@dataclass(frozen=True, slots=True)
+class RailStatistics:
+    """One pair of NICs that carries arrays, as this end sees it."""
+
+    #: ``"verbs"`` or ``"soft"``.
+    provider: str
+    #: This end's device.
+    device: str
+    #: The bytes that this end has read through it.
+    bytes_read: int
+    #: Whether its connections keep failing.
+    is_lost: bool
+
+
 class Rail:
     def __init__(self, number: int, route: Route) -> None:
         self.number = number
@@ -60,6 +76,7 @@ class Rail:
         self.connection: Connection | None = None
         self.is_joining = False
         self.pieces = 0
+        self.bytes_read = 0
         self.failures = 0
         self.error: BaseException | None = None
         #: The peer's answer to the latest JOIN, once it has come.
@@ -93,6 +110,14 @@ class Rails:
         if number >= len(self.all):
             raise ProtocolError(f"it named rail {number}, and there are {len(self.all)}")
         return self.all[number]
+
+    def statistics(self) -> tuple[RailStatistics, ...]:
+        found = []
+        for rail in self.all:
+            device, is_lost = rail.route.nic.device, rail.failures >= _MOST_FAILURES
+            provider = SOFT if device == SOFT else "verbs"
+            found.append(RailStatistics(provider, device, rail.bytes_read, is_lost))
+        return tuple(found)
 
     async def choose(self) -> Rail:
         """Return the least busy rail that is connected, and start to connect any that is not."""

@@ -1,0 +1,108 @@
+"""Copying between an array's layout and bytes that lie end to end, and converting dtypes."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from .layout import Spec
+from .views import Layout, blocks_in
+
+
+def copy(
+    memory: memoryview, layout: Layout | None, start: int, packed: memoryview, *, unpack: bool
+) -> None:
+    """Fill ``packed`` with a layout's bytes from ``start`` on, or with ``unpack`` the reverse."""
+    at = 0
+    for offset, grid, run in blocks_in(layout, start, len(packed)):
+        if grid:
+            import numpy
+
+            shape, strides = zip(*grid, strict=True)
+            spread = numpy.ndarray(shape, f"V{run}", memory, offset, strides)
+            dense = numpy.ndarray(shape, spread.dtype, packed, at)
+            numpy.copyto(*((spread, dense) if unpack else (dense, spread)))
+            at += dense.nbytes
+            continue
+        if unpack:
+            memory[offset : offset + run] = packed[at : at + run]
+        else:
+            packed[at : at + run] = memory[offset : offset + run]
+        at += run
+
+
+class Cast:
+    """Converts one array's elements as they arrive, which they do in pieces and in any order.
+
+    :param by_pytorch: whether the destination is PyTorch's, whose rounding the result then has
+    :raises ValueError: if there is no such conversion
+    """
+
+    def __init__(self, source: Spec, target: Spec, *, by_pytorch: bool) -> None:
+        self._sizes = source.itemsize, target.itemsize
+        self._torch: Any = sys.modules["torch"] if by_pytorch else None
+        # NumPy has no bfloat16, which is the upper half of a float32.
+        self._widens = source.dtype == "bfloat16" and source.itemsize == 2 and not by_pytorch
+        self._source = "u2" if self._widens else self._number_type(source)
+        self._target = self._number_type(target)
+        if source.dtype.startswith("complex") and not target.dtype.startswith("complex"):
+            raise ValueError(f"is {source.dtype}, and {target.dtype} would lose a part of it")
+        #: The elements that the end of a piece has split: their bytes, and how many have come.
+        self._split: dict[int, tuple[bytearray, int]] = {}
+
+    def _number_type(self, spec: Spec) -> Any:
+        if self._torch is not None:
+            found = pytorch_dtype(self._torch, spec)
+        else:
+            import numpy
+
+            kind = numpy.sctypeDict.get(spec.dtype)
+            is_number = kind is not None and not issubclass(kind, numpy.flexible | numpy.object_)
+            found = kind if is_number and numpy.dtype(kind).itemsize == spec.itemsize else None
+        if found is None:
+            library = "NumPy" if self._torch is None else "PyTorch"
+            raise ValueError(f"cannot be cast, since {library} has no numbers of {spec.dtype}")
+        return found
+
+    def unpack(
+        self, memory: memoryview, layout: Layout | None, start: int, packed: memoryview
+    ) -> None:
+        """As :func:`copy`. ``start`` counts the source's bytes; the layout is the target's."""
+        size, target_size = self._sizes
+        while packed:
+            element, within = divmod(start, size)
+            if within or len(packed) < size:
+                length = min(len(packed), size - within)
+                data, arrived = self._split.pop(element, (bytearray(size), 0))
+                data[within : within + length] = packed[:length]
+                if arrived + length < size:
+                    self._split[element], data = (data, arrived + length), bytearray()
+            else:
+                # The copy is aligned, which a place in a bounce buffer need not be.
+                data = bytearray(packed[: (length := len(packed) // size * size)])
+            if data:
+                copy(memory, layout, element * target_size, self._convert(data), unpack=True)
+            start, packed = start + length, packed[length:]
+
+    def _convert(self, data: bytearray) -> memoryview:
+        result = bytearray(len(data) // self._sizes[0] * self._sizes[1])
+        if (torch := self._torch) is not None:
+            values = torch.frombuffer(data, dtype=self._source)
+            torch.frombuffer(result, dtype=self._target).copy_(values)
+            return memoryview(result)
+        import numpy
+
+        values = numpy.frombuffer(data, self._source)
+        if self._widens:
+            values = (values.astype("u4") << 16).view("f4")
+        with numpy.errstate(all="ignore"):
+            numpy.copyto(numpy.frombuffer(result, self._target), values, "unsafe")
+        return memoryview(result)
+
+
+def pytorch_dtype(torch: Any, spec: Spec) -> Any:
+    """Return PyTorch's dtype of that name, or None."""
+    # A peer chose the name, and asking the module for some of its attributes imports them.
+    dtype = vars(torch).get(spec.dtype)
+    is_plain = isinstance(dtype, torch.dtype) and not spec.dtype.startswith("q")
+    return dtype if is_plain and dtype.itemsize == spec.itemsize else None
