@@ -47,6 +47,10 @@ class Cast:
         self._target = self._number_type(target)
         if source.dtype.startswith("complex") and not target.dtype.startswith("complex"):
             raise ValueError(f"is {source.dtype}, and {target.dtype} would lose a part of it")
+        try:
+            self._convert(bytearray(source.itemsize))
+        except (RuntimeError, TypeError) as error:
+            raise ValueError(f"cannot be cast from {source.dtype} to {target.dtype}") from error
         #: The elements that the end of a piece has split: their bytes, and how many have come.
         self._split: dict[int, tuple[bytearray, int]] = {}
 

@@ -62,6 +62,9 @@ def repeats_in(
         keys: dict[int, Hashable] = {}
         ends: dict[Hashable, int] = {}
         for position in cluster:
+            # An empty list of pages still has its whole buffer, but fills none of it.
+            if not destination.specs[position].nbytes:
+                continue
             number, start = numbers[position], buffers[position].address
             first, offset = ties.get(number, (number, 0))
             route, end = route_of(number), start + buffers[position].size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -84,6 +85,10 @@ class BlockingAgent(Blocking[Agent]):
     async def _serve(self, handler: Callable[[BlockingOffer], object], threads: int) -> None:
         if not callable(handler):
             raise TypeError(f"the handler must be a function, not {type(handler).__name__}")
+        if inspect.iscoroutinefunction(handler):
+            raise TypeError("the handler runs on a thread, so it cannot be async; use open_agent")
+        if threads < 1:
+            raise ValueError(f"threads must be at least 1, not {threads}")
         limiter = anyio.CapacityLimiter(threads)
 
         def run(offer: BlockingOffer) -> None:

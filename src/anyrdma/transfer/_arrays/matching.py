@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, MutableMapping, MutableSequence, Sequence
+from collections.abc import Collection, Hashable, MutableMapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 from ..._util.copying import Cast
@@ -30,7 +30,7 @@ class Match(NamedTuple):
     routes: dict[int, Route]
     casts: dict[int, Cast]
     #: The numbers of those that need not move, since others fill their memory.
-    repeats: Container[int]
+    repeats: Collection[int]
     #: What puts the sender's plain values in the destination: containers, keys and values.
     assignments: list[tuple[Any, Any, Any]]
 

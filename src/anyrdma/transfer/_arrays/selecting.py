@@ -141,6 +141,8 @@ def route_of(
         step = -1 if steps[own_axis] < 0 and (own_axis or not is_first_fixed) else 1
         theirs.append((axis, part.ranges[axis][::step]))
         ours.append((own_axis, range(len(part.ranges[axis]))[::step]))
+    if is_paged:
+        theirs.sort(key=lambda each: each[0] != 0)
     cut = Cut(tuple(theirs), part.positions)
     is_whole = cut == (tuple(enumerate(map(range, source.shape))), None)
     return Route(

@@ -76,6 +76,9 @@ async def read(
             if destination.work is not None:
                 await destination.work.wait()
             await _Read(borrower, borrowed, offer, match, memory, activity, progress).run(spans)
+            if progress is not None and match.repeats:
+                # Tied arrays are filled too, and a bar's total counts them.
+                progress(sum([_size_of(number, offer, match) for number in match.repeats]))
     except anyio.get_cancelled_exc_class():
         session.rails.reset_failures()
         raise
@@ -97,6 +100,10 @@ async def read(
         await borrowed.changes.wait()
 
 
+def _size_of(number: int, offer: OfferBody, match: Match) -> int:
+    return (match.routes.get(number) or offer.specs[number]).nbytes
+
+
 def _spans_of(offer: OfferBody, match: Match) -> list[Span]:
     spans: list[Span] = []
     for number in match.numbers:
@@ -106,7 +113,9 @@ def _spans_of(offer: OfferBody, match: Match) -> list[Span]:
             run = size = offer.specs[number].nbytes
         else:
             size = route.nbytes
-            run = min([each.run for each in (route.source, route.target) if each], default=size)
+            # The runs of a cast's target count other bytes, and are filled by copying anyway.
+            target = None if number in match.casts else route.target
+            run = min([each.run for each in (route.source, target) if each], default=size)
         # A span that is one long run can be pinned where it lies.
         if size > run >= _SHORT_PIECE and not offer.homes:
             spans += [(number, start, run) for start in range(0, size, run)]

@@ -28,7 +28,7 @@ class TransferStatistics:
     nbytes: int
     #: How many of those have moved. A sender hears of that about once a second.
     bytes_moved: int
-    #: Such as ``"the peer to read the arrays"``.
+    #: Such as ``"the arrays to be read"``.
     waiting_for: str
 
 
