@@ -1,67 +1,77 @@
-"""A trainer with no event loop sends each version of its weights to four worker processes.
+"""Two trainer ranks hold rows of a model, and replicas with no event loop pull its columns.
 
     python weight_sync.py [HOST]
 
-One worker joins late and one is killed, and the rest are undisturbed. It needs NumPy.
+One replica joins late and one is killed, and the rest are undisturbed. It needs NumPy.
 """
 
 import multiprocessing
 import sys
+from contextlib import ExitStack
+from multiprocessing.connection import Connection
 
-import anyio
 import numpy as np
-from numpy.typing import NDArray
 
-from anyrdma import transfer
+from anyrdma import weights
 
-
-def new_model() -> dict[str, NDArray[np.float32]]:
-    return {f"layer{n}.weight": np.zeros((256, 256), np.float32) for n in range(8)}
+NAMES, SIZE, HALF, LAST = [f"layer{n}.weight" for n in range(8)], 256, 128, 5
 
 
-def worker(name: str, host: str, port: int) -> None:
-    weights, versions = new_model(), []
-    with transfer.open_blocking_agent(host) as agent, agent.register(weights):
-        trainer = agent.connect(host, port)
-        trainer.send(name.encode())
-        for offer in trainer:
-            offer.read_into(weights)
-            versions.append(int(offer.header))
-            assert all((array == versions[-1]).all() for array in weights.values())
-    sys.stdout.write(f"worker {name} had versions {versions}\n")
+def replica(
+    name: str, sources: list[tuple[str, int]], half: int, first: int, pipe: Connection
+) -> None:
+    columns = {each: np.zeros((SIZE, HALF), np.float16) for each in NAMES}
+    shards = {each: weights.Shard(columns[each], (SIZE, SIZE), (0, half * HALF)) for each in NAMES}
+    total, done = sum(array.nbytes for array in columns.values()), 0
+
+    def progress(nbytes: int) -> None:  # tqdm's `update` fits here too.
+        nonlocal done
+        done += nbytes
+        sys.stdout.write(f"replica {name}: {done / total:.0%}\n")
+
+    versions = [first - 1]
+    with weights.open_blocking_subscriber(sources) as subscriber:
+        while versions[-1] < LAST:
+            done = 0
+            version = subscriber.pull_into(shards, newer_than=versions[-1], progress=progress)
+            assert all((array == version).all() for array in columns.values())
+            versions.append(version)
+            pipe.send(version)
+    sys.stdout.write(f"replica {name} had versions {versions[1:]}\n")
 
 
 def trainer(host: str) -> None:
-    weights, workers, processes = new_model(), {}, {}
-    with transfer.open_blocking_agent(host) as agent, agent.register(weights):
-        for version in range(1, 6):
-            joining = {1: "ABC", 3: "D"}.get(version, "")
-            for name in joining:
+    """A real job has a process for each rank, and passes its FSDP state dict as it is."""
+    rows = [{name: np.zeros((HALF, SIZE), np.float32) for name in NAMES} for _ in range(2)]
+    processes, pipes = {}, {}
+    with ExitStack() as stack:
+        ranks = [stack.enter_context(weights.open_blocking_publisher(host)) for _ in rows]
+        sources = [(host, publisher.port) for publisher in ranks]
+        for version in range(1, LAST + 1):
+            for name in {1: "ABC", 3: "D"}.get(version, ""):
+                pipes[name], theirs = multiprocessing.Pipe()
+                arguments = name, sources, len(processes) % 2, version, theirs
                 processes[name] = multiprocessing.Process(
-                    target=worker, args=(name, host, agent.port), daemon=True
+                    target=replica, args=arguments, daemon=True
                 )
                 processes[name].start()
-            for _ in joining:
-                peer = agent.accept(timeout=120)
-                workers[peer.receive(timeout=60).header.decode()] = peer
+                theirs.close()
             if version == 4:
                 processes["B"].kill()
-                processes["B"].join()
+                del pipes["B"]
 
-            for array in weights.values():
-                array += 1  # A step of training.
-            sends = {
-                name: peer.start_send(b"%d" % version, weights) for name, peer in workers.items()
-            }
-            # The trainer is free to compute here, so long as it leaves the weights alone.
-            for name, send in sends.items():
-                try:
-                    send.result(timeout=60)
-                except (anyio.BrokenResourceError, transfer.DeclinedError, TimeoutError):
-                    send.cancel()
-                    workers.pop(name).close()
-                    print(f"worker {name} is lost")
-            print(f"version {version} reached {', '.join(sorted(workers))}", flush=True)
+            for rank, publisher in enumerate(ranks):
+                shards = {}
+                for name, array in rows[rank].items():
+                    array += 1  # A step of training.
+                    shards[name] = weights.Shard(array, (SIZE, SIZE), (rank * HALF, 0))
+                publisher.publish(shards, version, dtype=np.float16)
+
+            # Training could go on at once. This waits only so that each replica sees each version.
+            for pipe in pipes.values():
+                while pipe.recv() < version:
+                    pass
+            sys.stdout.write(f"version {version} reached {', '.join(pipes)}\n")
     for process in processes.values():
         process.join()
 

@@ -25,6 +25,8 @@ ADAPTERS = {
     "group": "Group GroupError open_group",
     "grpc": "Channel Server open_channel",
     "http": "Transport",
+    "weights": """BlockingPublisher BlockingSubscriber Publisher Shard Subscriber open_publisher
+        open_blocking_publisher open_blocking_subscriber open_subscriber""",
     "testing": "connection_pair stream_pair",
     "transfer": """Agent BlockingAgent BlockingOffer BlockingPeer BlockingPinned DeclinedError Offer
         Pages Peer Pinned Spec WithdrawnError open_agent open_blocking_agent AgentStatistics

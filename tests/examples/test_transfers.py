@@ -12,20 +12,21 @@ def arguments(target):
 
 
 @pytest.mark.host
-def test_weight_sync_outlives_a_late_worker_and_a_killed_one(arguments):
+def test_weight_sync_outlives_a_late_replica_and_a_killed_one(arguments):
     lines = run_example("weight_sync", *arguments)
-    assert lines[:6] == [
+    assert lines.count("replica D: 50%") == lines.count("replica D: 100%") == 3
+    lines = [line for line in lines if not line.endswith("%")]
+    assert lines[:5] == [
         "version 1 reached A, B, C",
         "version 2 reached A, B, C",
         "version 3 reached A, B, C, D",
-        "worker B is lost",
         "version 4 reached A, C, D",
         "version 5 reached A, C, D",
     ]
-    assert sorted(lines[6:]) == [
-        "worker A had versions [1, 2, 3, 4, 5]",
-        "worker C had versions [1, 2, 3, 4, 5]",
-        "worker D had versions [3, 4, 5]",
+    assert sorted(lines[5:]) == [
+        "replica A had versions [1, 2, 3, 4, 5]",
+        "replica C had versions [1, 2, 3, 4, 5]",
+        "replica D had versions [3, 4, 5]",
     ]
 
 

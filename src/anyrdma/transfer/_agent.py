@@ -75,7 +75,7 @@ class Agent:
     def __init__(
         self,
         fabric: Fabric,
-        listener: RdmaListener,
+        listener: RdmaListener | None,
         nics: Sequence[Nic],
         own_nic: Nic | None,
         options: Options,
@@ -83,8 +83,7 @@ class Agent:
         tasks: TaskGroup,
     ) -> None:
         self._fabric = fabric
-        self._listener = listener
-        self._port = listener.extra(SocketAttribute.local_port)
+        self._port = 0 if listener is None else listener.extra(SocketAttribute.local_port)
         #: If there are none, each peer's rail is the NIC of its stream.
         self._nics = nics
         self._own_nic = own_nic
@@ -122,7 +121,7 @@ class Agent:
 
     @property
     def port(self) -> int:
-        """The port that peers connect to."""
+        """The port that peers connect to, or 0 if it does not listen."""
         return self._port
 
     async def connect(self, host: Host, port: int) -> Peer:
@@ -344,11 +343,11 @@ class Agent:
             if peer._has_unreported_loss and not (self._lost and self._lost._has_unreported_loss):
                 self._lost = peer
 
-    async def _listen(self) -> None:
+    async def _listen(self, listener: RdmaListener) -> None:
         async with open_task_group() as greeters:
             try:
                 while True:
-                    stream = await self._listener.accept()
+                    stream = await listener.accept()
                     try:
                         await self._make_room()
                     except BaseException:
@@ -413,7 +412,7 @@ class Agent:
 @scope("anyrdma.transfer", "`open_blocking_agent(...)`")
 async def open_agent(
     host: Host | None,
-    port: int = 0,
+    port: int | None = 0,
     *,
     secret: SecretArgument = None,
     rails: RailNames = None,
@@ -425,6 +424,7 @@ async def open_agent(
 
     Its peers and its pinned memory end with it. An exception from the block comes out as itself.
 
+    :param port: 0 for any free one, or ``None`` for an agent that only connects to others
     :param secret: what a peer must know. The default is ``ANYRDMA_SECRET``, or else a random one in
         ``~/.config/anyrdma/secret``. With ``False`` at both ends, none is needed.
     :param rails: the NICs that carry arrays: ``"all"``, or local addresses or names of devices.
@@ -439,12 +439,13 @@ async def open_agent(
         provider = "auto"
     async with open_fabric(provider, spin) as fabric, AsyncExitStack() as afterwards:
         with intending_tcp(bool(nics)):
-            listener = await fabric.listen(host, port, options)
+            listener = None if port is None else await fabric.listen(host, port, options)
         own_nic = None if nics else await nic_at(host or None, provider)
         async with background_tasks() as tasks:
             agent = Agent(fabric, listener, nics, own_nic, options, shared, tasks)
             afterwards.callback(agent._publications.clear)
-            tasks.start_soon(agent._listen)
+            if listener is not None:
+                tasks.start_soon(agent._listen, listener)
             tasks.start_soon(agent._timers.run)
             try:
                 yield agent

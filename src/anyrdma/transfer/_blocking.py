@@ -210,7 +210,7 @@ class BlockingPublication(Blocking[Publication]):
 
 def open_blocking_agent(
     host: Host | None,
-    port: int = 0,
+    port: int | None = 0,
     *,
     secret: SecretArgument = None,
     rails: RailNames = None,

@@ -1,0 +1,243 @@
+"""Weights between shardings, with NumPy alone."""
+
+import itertools
+import random
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+import anyio
+import numpy as np
+import pytest
+from group_helpers import until
+
+from anyrdma import weights
+from anyrdma.weights import Shard
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def cluster(target):
+    """``async with cluster(n) as (publishers, subscribe)``."""
+    keywords = {"provider": target.provider, "spin": 0}
+
+    @asynccontextmanager
+    async def open_cluster(count):
+        async with AsyncExitStack() as stack:
+            opening = partial(weights.open_publisher, target.host, **keywords)
+            publishers = [await stack.enter_async_context(opening()) for _ in range(count)]
+
+            def subscribe(*others):
+                ports = [each.port for each in (*publishers, *others)]
+                return weights.open_subscriber([(target.host, port) for port in ports], **keywords)
+
+            yield publishers, subscribe
+
+    return open_cluster
+
+
+def model(version):
+    chance = np.random.default_rng(version)
+    shapes = {"embed": (7, 6), "q": (4, 6), "k": (2, 6), "v": (2, 6), "norm": (1,), "scale": ()}
+    return {name: np.array(chance.random(shape), "f4") for name, shape in shapes.items()}
+
+
+def part(array, rank, size, axis=0):
+    """Cut as PyTorch does, which leaves the last shards short or empty."""
+    if array.ndim <= axis:
+        return array
+    step = -(-array.shape[axis] // size)
+    start = min(rank * step, array.shape[axis])
+    offset = [start * (each == axis) for each in range(array.ndim)]
+    return Shard(array[(slice(None),) * axis + (slice(start, start + step),)], array.shape, offset)
+
+
+def rows(version, rank, size):
+    return {name: part(array, rank, size) for name, array in model(version).items()}
+
+
+def blank(dtype="f4"):
+    return {name: np.full(array.shape, -1, dtype) for name, array in model(0).items()}
+
+
+def same(one, other):
+    return one.keys() == other.keys() and all(np.array_equal(one[n], other[n]) for n in one)
+
+
+async def publish(publishers, version, **keywords):
+    for rank, publisher in enumerate(publishers):
+        await publisher.publish(rows(version, rank, len(publishers)), version, **keywords)
+
+
+async def test_rows_become_columns_over_several_versions(cluster):
+    async with cluster(3) as (publishers, subscribe), subscribe() as subscriber:
+        for version in 1, 2, 5:
+            await publish(publishers, version, dtype="float16")
+            whole, counts = blank("f2"), []
+            for rank in range(2):
+                own = {name: part(array, rank, 2, axis=1) for name, array in whole.items()}
+                before = subscriber.statistics().bytes_read
+                assert await subscriber.pull_into(own, progress=counts.append) == version
+                kept = sum(getattr(each, "local", each).nbytes for each in own.values())
+                assert subscriber.statistics().bytes_read - before == kept == sum(counts)
+                counts.clear()
+            assert same(whole, {n: each.astype("f2") for n, each in model(version).items()})
+
+
+async def test_a_fused_destination_is_filled_from_three_sources_and_cast(cluster):
+    source, fused = model(1), np.zeros((6, 8), "f8").T
+    async with cluster(3) as (publishers, subscribe), subscribe() as subscriber:
+        for publisher, name in zip(publishers, "qkv", strict=True):
+            await publisher.publish({name: source[name]}, 1)
+        await subscriber.pull_into({"q": fused[:4], "k": fused[4:6], "v": fused[6:]})
+    assert np.array_equal(fused, np.concatenate([source[name] for name in "qkv"]))
+
+
+def random_boxes(chance, shape):
+    """Return boxes that cover the shape: a grid, and a few that overlap it anyhow."""
+    edges = [sorted({0, size, *chance.choices(range(size + 1), k=2)}) for size in shape]
+    grid = list(itertools.product(*map(itertools.pairwise, edges)))
+    return grid + [random_box(chance, shape) for _ in range(2)]
+
+
+def random_box(chance, shape):
+    return [sorted(chance.choices(range(size + 1), k=2)) for size in shape]
+
+
+def boxed(array, box):
+    return Shard(array[(*(slice(*each) for each in box), ...)], array.shape, [at for at, _ in box])
+
+
+@pytest.mark.host
+async def test_any_boxes_give_what_indexing_does_and_move_no_more(cluster):
+    chance = random.Random(1)
+    async with cluster(11) as (publishers, subscribe), subscribe() as subscriber:
+        for version in range(4):
+            shapes = [chance.choices(range(1, 7), k=chance.randrange(3)) for _ in range(40)]
+            source = {
+                str(n): np.random.default_rng(n).random(shape) for n, shape in enumerate(shapes)
+            }
+            held = [{} for _ in publishers]
+            for name, array in source.items():
+                boxes = random_boxes(chance, array.shape)
+                for tensors, box in zip(chance.sample(held, len(boxes)), boxes, strict=True):
+                    tensors[name] = boxed(array, box)
+            for publisher, tensors in zip(publishers, held, strict=True):
+                await publisher.publish(tensors, version)
+            boxes = {name: random_box(chance, array.shape) for name, array in source.items()}
+            wanted = {n: boxed(np.zeros(source[n].shape[::-1]).T, boxes[n]) for n in source}
+            before = subscriber.statistics().bytes_read
+            assert await subscriber.pull_into(wanted, newer_than=version - 1) == version
+            for name, shard in wanted.items():
+                assert np.array_equal(shard.local, boxed(source[name], boxes[name]).local)
+            moved = subscriber.statistics().bytes_read - before
+            assert moved == sum(shard.local.nbytes for shard in wanted.values())
+
+
+async def test_reads_are_spread_over_replicas(cluster):
+    source = {str(n): np.full(100, n) for n in range(12)}
+    async with cluster(3) as (publishers, subscribe), subscribe() as subscriber:
+        for publisher in publishers:
+            await publisher.publish(source, 1)
+        assert same({name: array async for name, array in subscriber.pull(like="numpy")}, source)
+        assert [peer.bytes_read for peer in subscriber.statistics().peers] == [3200] * 3
+        assert subscriber.version == 1
+
+
+async def test_tied_names_are_matched_and_move_once(cluster):
+    embed, own, head = model(1)["embed"], np.zeros((7, 6), "f4"), np.zeros((7, 6), "f4")
+    async with cluster(1) as ((publisher,), subscribe), subscribe() as subscriber:
+        await publisher.publish({"embed": embed}, 1)
+        await subscriber.pull_into({"head": own, "embed": own})
+        assert np.array_equal(own, embed)
+        await publisher.publish({"embed": (embed := embed + 1), "head": embed}, 2)
+        await subscriber.pull_into({"head": own, "embed": own})
+        assert subscriber.statistics().bytes_read == 2 * embed.nbytes
+        await subscriber.pull_into({"head": head})
+        assert np.array_equal(own, embed)
+        assert np.array_equal(head, embed)
+        await publisher.publish({"embed": embed, "head": embed + 1}, 3)
+        with pytest.raises(ValueError, match="'head' and 'embed' are tied in the destination"):
+            await subscriber.pull_into({"head": own, "embed": own})
+
+
+async def test_a_pull_waits_for_ranks_that_are_a_step_apart(cluster):
+    whole, got = blank(), []
+
+    async def pull():
+        got.append(await subscriber.pull_into(whole))
+
+    async with cluster(2) as ((ahead, behind), subscribe), subscribe() as subscriber:
+        await ahead.publish(rows(2, 0, 2), 2)
+        await behind.publish(rows(1, 1, 2), 1)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(pull)
+            await until(lambda: "version 2 to be whole" in subscriber._sources.awaited)
+            await ahead.publish(rows(3, 0, 2), 3)
+            await behind.publish(rows(2, 1, 2), 2)
+    assert got == [2]
+    assert same(whole, model(2))
+
+
+async def test_a_timeout_says_what_was_waited_for(cluster):
+    whole = blank()
+    async with cluster(2) as (publishers, subscribe), subscribe() as subscriber:
+        await publish(publishers, 1)
+        await subscriber.pull_into(blank())
+        with pytest.raises(TimeoutError, match="a version newer than 1 to be published"):
+            await subscriber.pull_into(whole, newer_than=1, timeout=0.05)
+    assert same(whole, blank())
+
+
+async def test_a_lost_source_is_made_up_for_or_its_tensor_named(cluster, target):
+    opening = partial(weights.open_publisher, target.host, provider=target.provider, spin=0)
+    async with cluster(2) as ((trainer, replica), subscribe):
+        async with opening() as lost:
+            await trainer.publish(rows(1, 0, 2), 1)
+            await lost.publish(rows(1, 1, 2), 1)
+            async with subscribe(lost) as subscriber:
+                await subscriber.pull_into(pulled := blank())
+            await replica.publish(pulled, 1, snapshot=False)
+        async with subscribe(lost) as late:
+            whole = blank()
+            assert await late.pull_into(whole) == 1
+            assert same(whole, model(1))
+            with pytest.raises(anyio.BrokenResourceError, match="pass names="):
+                await anext(late.pull())
+            assert [name async for name, _ in late.pull(names=["q"], like="numpy")] == ["q"]
+            await replica.publish({"q": pulled["q"]}, 2)
+            with pytest.raises(
+                anyio.BrokenResourceError, match=rf"\[4:7, 0:6\] of 'embed'.*{lost.port}"
+            ):
+                await late.pull_into(whole, newer_than=1)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "error", "reason"),
+    [
+        ({"other": np.zeros(3)}, ValueError, "no source has 'other'"),
+        ({"q": np.zeros((6, 4))}, ValueError, r"'q' has shape \(6, 4\) .* \(4, 6\) at a source"),
+        ({"half": np.zeros(4)}, ValueError, r"no source has \[2:4\] of 'half'"),
+        (
+            {"q": Shard(np.zeros((3, 6)), (4, 6), (2, 0))},
+            ValueError,
+            "'q' has a shard .* not within",
+        ),
+        ({"q": np.zeros((4, 6), "U1")}, ValueError, "'q' cannot be cast"),
+        ({"q": np.broadcast_to(0.0, (4, 6))}, ValueError, "'q' is read-only"),
+        ({"step": 3}, TypeError, "'step' is a int"),
+        ({"step": object()}, TypeError, "'step'.* not object"),
+    ],
+)
+@pytest.mark.host
+async def test_a_mistake_names_the_tensor_and_moves_nothing(cluster, wrong, error, reason):
+    async with cluster(1) as ((publisher,), subscribe), subscribe() as subscriber:
+        await publisher.publish({**model(1), "half": Shard(np.ones(2), [4], [0])}, 1)
+        with pytest.raises(error, match=reason):
+            await subscriber.pull_into({**blank(), **wrong})
+        assert subscriber.statistics().bytes_read == 0
+        with pytest.raises(ValueError, match="version 1 is stale"):
+            await publisher.publish(model(2), 1)
+        whole = blank()
+        assert await subscriber.pull_into(whole) == 1
+        assert same(whole, model(1))
