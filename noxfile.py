@@ -211,8 +211,9 @@ def torch_newest(session: nox.Session) -> None:
     """Test what depends on PyTorch's version, with its newest release."""
     install_compiled(session, "--upgrade-package=torch", "torch", *group("torch-tests"))
     session.run("python", "-c", "from importlib.metadata import version; print(version('torch'))")
-    # The two files use a tensor only as memory, and other tests cover all that the example does.
-    left_out = [f"--ignore=tests/pytorch/test_{name}.py" for name in ("tensors", "transfer")]
+    # These files use a tensor only as memory, and other tests cover all that the example does.
+    names = "tensors", "transfer", "transfer_layouts"
+    left_out = [f"--ignore=tests/pytorch/test_{name}.py" for name in names]
     left_out.append("--deselect=tests/pytorch/test_distributed.py::test_the_example_learns")
     session.run("pytest", "--form=compiled", "tests/pytorch", *left_out, *session.posargs)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy
 import pytest
+from stand_in_gpu import StreamedArray, StreamedTensor, gpu, libcuda  # noqa: F401
 from transfer_helpers import KIB, noise
 
 from anyrdma.transfer import Pages
@@ -137,6 +138,32 @@ async def test_transposed_and_sliced_at_either_end(agents, registered):
             assert numpy.count_nonzero(memory) == theirs.size
 
 
+@pytest.mark.parametrize("registered", [False, True])
+@pytest.mark.parametrize("kind", [StreamedTensor, StreamedArray])
+async def test_strided_tensors_of_a_gpu(agents, strict, gpu, kind, registered):  # noqa: F811
+    memory = gpu.array(0, 16 * KIB)
+    source, copy = memory.view("i2").reshape(2, -1)
+    source[:], rng = range(1, len(source) + 1), random.Random(0)
+    async with agents() as ends:
+        if registered:
+            await ends.sending_agent.register(kind(gpu, memory))
+            await ends.receiving_agent.register(kind(gpu, memory))
+        for case in range(12):
+            shape = [rng.randint(2, 4) for _ in range(3)]
+            (size, view), (own_size, own_view) = strided(rng, shape), strided(rng, shape)
+            theirs, ours, copy[:] = view(source[:size]), own_view(copy[:own_size]), 0
+            # Either end, or neither, is the host's.
+            lent = theirs.copy("F") if case % 3 == 0 else kind(gpu, theirs)
+            ours = numpy.zeros_like(ours) if case % 3 == 1 else ours
+            await ends.move(lent, ours if case % 3 == 1 else kind(gpu, ours))
+            assert numpy.array_equal(ours, theirs), case
+            assert numpy.count_nonzero(copy) == (0 if case % 3 == 1 else theirs.size)
+        async with ends.offered(numbered(len(copy))) as (offer, _):
+            with pytest.raises(ValueError, match="cast it at the sender"):
+                await offer.read_into(kind(gpu, copy), cast=True)
+            await offer.decline()
+
+
 async def test_a_cast_into_long_runs_reads_no_further_than_the_source(agents):
     source, memory = numbered(3, 64 * KIB, dtype="u2"), numpy.zeros((3, 65 * KIB), "f4")
     async with agents() as ends:
@@ -228,6 +255,7 @@ async def test_a_mistake_names_the_array_and_moves_nothing(agents):
         return memory[: numpy.prod(shape)].reshape(shape)
 
     expanded = numpy.lib.stride_tricks.as_strided(memory, (4, 6), (0, 4))
+    windows = numpy.lib.stride_tricks.as_strided(memory, (4, 3, 8, 64), (256, 2048, 256, 4))
     crossing = {"w": zeros(4, 12)[:, ::2], "z": zeros(4, 12).view("c8")}
     async with agents() as ends, ends.offered(source) as (offer, sending):
         read = partial(offer.read_into, partial=True)
@@ -247,6 +275,7 @@ async def test_a_mistake_names_the_array_and_moves_nothing(agents):
             ({"w": zeros(4, 6)}, {"select": {"v": 0}}, "select has 'v'"),
             ({"w": zeros(4, 6)}, {"progress": object()}, "progress must be a function"),
             ({"kv": Pages.of(zeros(4, 8, 3, 64), [0, 1])}, {}, r"'kv' has pages of shape \(3, 8,"),
+            ({"kv": Pages.of(windows, [0, 1])}, {}, "'kv' .* would overwrite"),
             ({"kv": Pages.of(zeros(4, 3, 8, 64), [1, 1])}, {}, "'kv' has a page twice"),
         ]:
             with pytest.raises((TypeError, ValueError), match=complaint):

@@ -68,9 +68,14 @@ def reach_of(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tup
 
 def overlaps_itself(shape: Sequence[int], itemsize: int, view: View) -> bool:
     """Say whether two elements may be in one place, as those of an expanded tensor are."""
-    if view.pages is not None and len(set(view.pages)) != len(view.pages):
-        return True
-    pairs = list(zip(map(abs, view.strides), shape, strict=True))[view.pages is not None :]
+    pairs = list(zip(map(abs, view.strides), shape, strict=True))
+    if (pages := view.pages) is not None and len(pages) > 1:
+        if len(set(pages)) != len(pages):
+            return True
+        # The pages are some of the entries of a dimension that has this stride.
+        first = min(pages)
+        step = math.gcd(*[page - first for page in pages])
+        pairs[0] = step, (max(pages) - first) // step + 1
     reach = itemsize
     for stride, size in sorted(pairs):
         if size > 1 and stride < reach:

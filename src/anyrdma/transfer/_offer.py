@@ -140,7 +140,7 @@ class Offer:
         body, borrower, borrowed = self._body, self._borrower, self._borrowed
         if progress is not None and not callable(progress):
             raise TypeError(
-                f"progress must be a function, such as a bar's update, not {type(progress).__name__}"
+                f"progress must be a function, such as bar.update, not {type(progress).__name__}"
             )
         found = match(body, destination, partial, select, cast)
         mark_written(destination.tensors)

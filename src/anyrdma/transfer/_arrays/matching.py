@@ -135,7 +135,8 @@ def _route(
     if not own.nbytes:
         return Route(None, None, None, 0)
     if own_view is not None and overlaps_itself(own.shape, own.itemsize, own_view):
-        twice = "a page twice" if is_paged else "elements in the same place"
+        pages = own_view.pages or ()
+        twice = "a page twice" if len(set(pages)) < len(pages) else "elements in the same place"
         raise ValueError(f"has {twice} in the destination, so one would overwrite the other")
     return route_of(spec, view, part, own, own_view, on_host=host is not None)
 
