@@ -17,7 +17,8 @@ HOST = "127.0.0.1"
 HELLO, OFFER, RETURN, WITHDRAW, WANT, GRANT, RELEASE, DONE, DECLINE, CONFIRM, JOIN, JOINING = range(
     1, 13
 )
-PROOF = 13
+PROOF, SELECT, REFUSE, PROGRESS = range(13, 17)
+CALL, REPLY, FETCH, FETCH_NOW = range(1, 5)
 FOR_STREAM, FOR_CONNECT, FOR_ACCEPT, FOR_JOIN, FOR_JOINING = range(5)
 
 
@@ -42,13 +43,33 @@ def spec(*shape, dtype=b"uint8", itemsize=1, name=b""):
     return start + name + dtype + struct.pack(f">{len(shape)}Q", *shape)
 
 
-def offer(number, *specs, header=b"", structure=None, offsets=(), page_bytes=0):
-    structure = min(len(specs), 2) if structure is None else structure
-    start = struct.pack(
-        ">BBxxIIIQ", structure, 0, len(header), len(specs), len(offsets), page_bytes
-    )
-    pages = struct.pack(f">{len(offsets)}Q", *offsets)
-    return message(OFFER, number, start + header + b"".join(specs) + pages)
+def view(*strides, offset=0, pages=None, arrays=(0,)):
+    start = struct.pack(">IIQ", len(arrays), 0 if pages is None else len(pages) + 1, offset)
+    layout = f">{len(arrays)}IB{len(strides)}q{len(pages or ())}Q"
+    return start + struct.pack(layout, *arrays, len(strides), *strides, *(pages or ()))
+
+
+def offer(number, *specs, header=b"", structure=None, tree=b"", views=(), role=0, call=0):
+    if structure is None:
+        structure = 4 if tree else min(len(specs), 2)
+    counts = len(header), len(tree), len(specs), len(views), 0
+    start = struct.pack(">BBBxQIIIII", structure, 0, role, call, *counts)
+    return message(OFFER, number, b"".join([start, header, tree, *specs, *views]))
+
+
+def cut(*axes, positions=(), arrays=(0,)):
+    """Each axis is a dimension's number, a first index, a step and a count."""
+    start = struct.pack(f">IIB{len(arrays)}I", len(arrays), len(positions), len(axes), *arrays)
+    listed = b"".join(struct.pack(">BQqQ", *axis) for axis in axes)
+    return start + listed + struct.pack(f">{len(positions)}Q", *positions)
+
+
+def select(number, *cuts):
+    return message(SELECT, number, b"".join(cuts))
+
+
+def done(number, moved=0):
+    return message(DONE, number, struct.pack(">Q", moved))
 
 
 def want(number, ticket, *spans, rail=0):
@@ -117,14 +138,18 @@ class Scripted:
 
     async def join(self, invitation):
         """Answer a JOIN for rail 0, and return the connection."""
+        await self.send(message(JOINING, 0, b"\0"))
+        connection = await self.connect_to(invitation)
+        await self.send(message(JOINING, 0, b"\2"))
+        return connection
+
+    async def connect_to(self, invitation):
         _, port, address = struct.unpack(">16sH16s", invitation)
         assert str(ipaddress.IPv6Address(address).ipv4_mapped) == HOST
-        await self.send(message(JOINING, 0, b"\0"))
         outgoing = await self.fabric.prepare_connect(HOST, port)
         connection = await outgoing.connect(self.own_proof(FOR_CONNECT, invitation))
         assert connection.peer_private_data == self.agents_proof(FOR_ACCEPT, invitation)
         await connection.execute(anyrdma.ReadWorkRequest((), anyrdma.RemoteMemoryRegion(0, 0, 1)))
-        await self.send(message(JOINING, 0, b"\2"))
         return connection
 
     async def wait_until_dropped(self):

@@ -3,9 +3,9 @@
 import random
 from typing import NamedTuple
 
-from anyrdma._util.layout import Paging
-from anyrdma.transfer._arrays.spans import MOST_SPANS, Pieces, size_of, skip, split
+from anyrdma._util.views import Layout
 from anyrdma.transfer._loans import planning
+from anyrdma.transfer._protocol.spans import MOST_SPANS, Pieces, size_of, skip, split
 
 
 def bytes_of(spans):
@@ -20,7 +20,7 @@ def addresses_of(spans, places, paging=None):
                 found.append((key, address + at - start))
             elif paging:
                 page, within = divmod(at, paging.page_bytes)
-                found.append((key, address + paging.offsets[page] + within))
+                found.append((key, address + paging.pages[page] + within))
             else:
                 found.append((key, address + at))
     return found
@@ -102,7 +102,8 @@ def random_paging(chance, pages, page):
     for _ in range(chance.choice([0, 1, pages])):
         order.insert(chance.randrange(pages), order.pop())
     stride = page + chance.choice([0, 0, 3])
-    return chance.choice([None, *[Paging([index * stride for index in order], page)] * 2])
+    offsets = [index * stride for index in order]
+    return chance.choice([None, *[Layout(0, offsets, (), page, page)] * 2])
 
 
 def test_planned_reads_bring_each_byte_to_its_place(monkeypatch):
@@ -113,7 +114,7 @@ def test_planned_reads_bring_each_byte_to_its_place(monkeypatch):
     for _ in range(500):
         pages, page = chance.randint(1, 12), chance.choice([1, 3, 4, longest, longest + 1])
         here, there = (random_paging(chance, pages, page) for _ in range(2))
-        planner = planning.Planner(here, there)
+        planner = planning.Planner(*(dict.fromkeys(range(4), end).get for end in (here, there)))
         for _ in range(3):
             spans = random_spans(chance, pages * page)
             local = random_places(chance, spans, [Part(1), Part(2)])

@@ -98,16 +98,32 @@ async def test_some_of_a_mapping_can_be_read(agents):
     assert some == {"a": b"1", "c": b"3"}
 
 
+@pytest.mark.host
+async def test_values_arrive_whatever_the_strides_at_either_end(agents):
+    values = numpy.arange(6, dtype="f4").reshape(2, 3)
+    async with agents() as ends:
+        for source in values, numpy.asfortranarray(values), Tensor(values.T.copy().T):
+            wide = numpy.zeros((2, 6), "f4")
+            for destination in numpy.zeros((2, 3), "f4", "F"), wide[:, ::2]:
+                assert (await ends.move(source, destination) == values).all()
+            assert not wide[:, 1::2].any()
+
+
+@pytest.mark.host
+async def test_nested_arrays_and_plain_values_arrive(agents):
+    async with agents() as ends:
+        copy = await ends.move({1: b"a", "step": 3, "more": [b"b", [b"c"]]})
+    assert (copy[1].tobytes(), copy["step"], copy["more"][1][0].tobytes()) == (b"a", 3, b"c")
+
+
 SQUARE = numpy.ones((2, 2), "f4")
 MISMATCHES = {
     "has dtype float32 in the offer, and int32": {"w": numpy.zeros((2, 2), "i4")},
     r"has shape \(2, 2\) in the offer, and \(4,\)": {"w": numpy.zeros(4, "f4")},
-    "has memory order C in the offer, and F": {"w": numpy.zeros((2, 2), "f4", "F")},
     "'w' is read-only": {"w": numpy.frombuffer(bytes(16), "f4").reshape(2, 2)},
     "the offer lacks 'v'": {"v": numpy.zeros((2, 2), "f4")},
     "the destination lacks 'w'.*partial=True": {},
     "a mapping of arrays, and the destination is a sequence": [numpy.zeros((2, 2), "f4")],
-    "array 'w': the buffer is not contiguous": {"w": numpy.zeros((2, 4), "f4")[:, ::2]},
 }
 
 
@@ -132,14 +148,13 @@ async def test_a_mismatch_moves_nothing_and_leaves_the_offer_open(agents):
     [
         ("text", None, TypeError, "encode it first"),
         (bytes(MIB + 1), None, ValueError, "at most 1048576"),
-        (b"", {1: b""}, TypeError, "a name must be a string"),
-        (b"", {"step": 3}, TypeError, "array 'step': expected a buffer"),
-        (b"", [b"", [b""]], TypeError, "array 1: expected a buffer"),
+        (b"", {b"1": b""}, TypeError, "a key of the mapping is a bytes"),
+        (b"", {"step": object()}, TypeError, "array 'step': expected a buffer"),
+        (b"", [b"", [{1}]], TypeError, "array '1.0': expected a buffer"),
         (b"", "text", TypeError, "not str"),
-        (b"", Tensor(numpy.zeros((2, 3)).T), ValueError, r"tensor\.contiguous\(\)"),
         (b"", {"n" * 70_000: b""}, ValueError, "65535 bytes"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 async def test_a_mistake_in_sending_harms_nothing(agents, header, arrays, error, message):
     async with agents() as ends:
@@ -155,7 +170,7 @@ async def test_no_error_keeps_a_buffer_exported(agents):
     async with agents() as ends:
         with mmap.mmap(-1, MIB) as source, mmap.mmap(-1, MIB) as destination:
             with pytest.raises(TypeError) as caught:
-                await ends.sender.send(b"", [source, 1])
+                await ends.sender.send(b"", [source, object()])
             held.append(caught)
             async with ends.offered(source) as (offer, sending):
                 with pytest.raises(ValueError, match="sequence") as caught:
@@ -217,6 +232,4 @@ async def test_what_a_transfer_would_spoil_is_refused():
         async with ends.offered(JaxArray(noise(8))) as (offer, _):
             with pytest.raises(ValueError, match="read-only"):
                 await offer.read_into(JaxArray(numpy.zeros(8, "u1")))
-            with pytest.raises(ValueError, match=r"to fill it, .* copy that back"):
-                await offer.read_into(numpy.zeros(16, "u1")[::2])
             assert (await offer.read() == noise(8)).all()

@@ -9,16 +9,21 @@ from scripted_peer import (
     CONFIRM,
     DECLINE,
     DONE,
+    FETCH,
     GRANT,
     HOST,
     JOIN,
     JOINING,
     OFFER,
+    PROGRESS,
+    REFUSE,
     RELEASE,
     RETURN,
     WANT,
     WITHDRAW,
     Scripted,
+    cut,
+    done,
     grant,
     greeted,
     hello,
@@ -27,9 +32,11 @@ from scripted_peer import (
     open_agent,
     release,
     scripted,
+    select,
     serving,
     spec,
     start_of,
+    view,
     want,
 )
 from transfer_helpers import KIB, MIB, Ends, noise, started
@@ -71,17 +78,25 @@ async def assert_lost(script, peer, reason):
 OUT_OF_PLACE = {
     "text": (b"GET / HTTP/1.1\r\n\r\n", "unknown kind 71"),
     "zeros": (bytes(64), "unknown kind 0"),
-    "a later version's message": (message(14, 0), "unknown kind 14"),
+    "a later version's message": (message(17, 0), "unknown kind 17"),
     "second greeting": (hello(), "greeted twice"),
     "endless offer": (start_of(OFFER, 1, 32 * MIB + 1), "kind 2 with 33554433 bytes"),
-    "notice with a body": (message(DONE, 1, b"?"), "kind 8 with 1 bytes"),
+    "notice with a body": (message(CONFIRM, 1, b"?"), "kind 10 with 1 bytes"),
+    "done without a count": (message(DONE, 1), "kind 8 with 0 bytes"),
+    "progress without a count": (message(PROGRESS, 1), "kind 16 with 0 bytes"),
+    "endless reason": (start_of(REFUSE, 1, 4098), "kind 15 with 4098 bytes"),
+    "empty selection": (select(1), "kind 14 with 0 bytes"),
+    "unknown role": (offer(1, role=5), "unknown role 5"),
+    "fetch with arrays": (offer(1, spec(1), role=FETCH), "a fetch that has arrays"),
+    "tree of other arrays": (offer(1, spec(1), tree=b'["list",[],[]]'), "structure has 2 arrays"),
+    "view before its buffer": (offer(1, spec(4), views=[view(-1, offset=2)]), "do not fit"),
     "short release": (message(RELEASE, 1, b"\1"), "kind 7 with 1 bytes"),
     "offer 0": (offer(0), "old number"),
     "offer twice": (offer(1) + offer(1), "old number"),
-    "unknown structure": (offer(1, structure=4), "malformed offer"),
+    "unknown structure": (offer(1, structure=5), "malformed offer"),
     "name twice": (offer(1, *[spec(1, name=b"w")] * 2, structure=3), "a name comes twice"),
     "vast array": (offer(1, spec(1 << 40, 1 << 40)), "81-bit size"),
-    "other pages": (offer(1, spec(2, 8), offsets=[0] * 4, page_bytes=4), "pages do not fit"),
+    "other pages": (offer(1, spec(2, 8), views=[view(0, 1, pages=[0] * 4)]), "pages do not fit"),
     "unused credit": (message(RETURN, 1), "more credit than was used"),
     "join of no rail": (message(JOIN, 1), "named rail 1"),
     "answer for no rail": (message(JOINING, 1 << 40, b"\0"), "named rail"),
@@ -99,16 +114,17 @@ async def test_a_message_out_of_place_ends_that_peer(case):
 
 
 async def test_a_notice_about_no_open_loan_is_ignored():
-    notices = [message(kind, 7) for kind in (WITHDRAW, DONE, DECLINE, CONFIRM)]
+    notices = [message(kind, 7) for kind in (WITHDRAW, DECLINE, CONFIRM, REFUSE)]
+    notices += [done(7), message(PROGRESS, 7, bytes(8)), select(7, cut())]
     notices += [want(7, 1, (0, 0, 1)), release(7, 1), grant(1, 1, (1, 0, 0))]
     async with open_agent() as agent, greeted(agent) as (script, peer):
         await script.send(b"".join(notices) + message(JOINING, 0, b"\0") + offer(1, header=b"on"))
         assert (await peer.receive()).header == b"on"
 
 
-@pytest.mark.parametrize(("header", "count"), [(0, 64_035), (MIB, 63)])
+@pytest.mark.parametrize(("header", "count"), [(0, 63_550), (MIB, 63)])
 async def test_credit_may_be_used_up_but_not_overdrawn(header, count):
-    assert count == 64 * MIB // (24 + header + 1024)
+    assert count == 64 * MIB // (32 + header + 1024)
     async with agent_with_honest_peer() as agent, greeted(agent) as (script, peer):
         await script.send(b"".join(offer(n + 1, header=bytes(header)) for n in range(count)))
         # The answer shows that the agent has taken all of those.
@@ -224,7 +240,7 @@ async def test_a_read_in_short_grants_succeeds_only_if_it_is_confirmed(answer, e
                 place = remote.rkey, remote.address + start * packed, packed
                 await script.send(grant(ticket, size, place))
                 assert await script.expect(RELEASE) == (1, body[:8])
-            assert await script.expect(DONE) == (1, b"")
+            assert await script.expect(DONE) == (1, (100).to_bytes(8))
             await script.send(message(answer, 1))
         assert isinstance(reading.error, error)
         assert destination == lent.tobytes()

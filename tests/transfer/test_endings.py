@@ -24,6 +24,7 @@ from scripted_peer import (
     JOINING,
     OFFER,
     WITHDRAW,
+    done,
     greeted,
     message,
     offer,
@@ -148,7 +149,7 @@ async def test_room_that_is_released_goes_to_the_grant_that_waits_for_it(monkeyp
             await script.send(release(1, 1))
             with anyio.fail_after(10):
                 assert await script.expect(GRANT) == (2, struct.pack(">IIQB", *place))
-            await script.send(message(DONE, 1))
+            await script.send(done(1))
         assert sending.error is None
 
 

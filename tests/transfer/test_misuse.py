@@ -77,5 +77,5 @@ async def test_memory_is_let_go_if_the_agent_closes_while_registering_it(target)
 
 async def test_arrays_in_the_place_of_the_header_are_explained(agents):
     async with agents() as ends:
-        with pytest.raises(TypeError, match="Arrays go second"):
+        with pytest.raises(TypeError, match="Arrays and plain values go second"):
             await ends.sender.send({"weight": b"data"})

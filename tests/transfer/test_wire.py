@@ -5,10 +5,14 @@ import random
 from array import array
 from itertools import pairwise
 
+import numpy
 import pytest
 
-from anyrdma._util.layout import Paging, Spec, Structure
-from anyrdma.transfer._protocol import wire
+from anyrdma._util import trees
+from anyrdma._util.layout import Spec, Structure
+from anyrdma._util.views import Cut, View, blocks_in, layout_of, reach_of
+from anyrdma.transfer._protocol import offers, wire
+from anyrdma.transfer._protocol.offers import OfferBody, Role
 from anyrdma.transfer._protocol.wire import ProtocolError
 from anyrdma.transfer._rails.nics import pair_up
 
@@ -19,25 +23,50 @@ SPANS = [(0, 2, 10), (1, 0, 32)]
 PLACES = [(0x0A0B0C0D, 0x7F0000001000, False), (7, 64, True)]
 LAYER_BYTES = "0000 0005 00000001 00 02 75696e7438 0000000000000002 0000000000000010"
 
+PAGED = View(0, (0, 1), array("Q", [0x130, 0]))
+TREE = b'["dict",1,[],["tuple","a",null],["list",true,0.5,["complex",1.0,2.0],[]]]'
+NO_CALL = "0000000000000000"
+
 OFFERS = {
-    "00 00 0000 00000002 00000000 00000000 0000000000000000 6869": wire.OfferBody(
-        b"hi", Structure.NONE, [], None, {}
+    f"00 00 00 00 {NO_CALL} 00000002 00000000 00000000 00000000 00000000 6869": OfferBody(
+        b"hi", Structure.NONE, []
     ),
-    "01 00 0000 00000000 00000001 00000000 0000000000000000 0000 0004 00000001 00 00 626f6f6c": (
-        wire.OfferBody(b"", Structure.SINGLE, [Spec(None, "bool", (), 1, 1, "C")], None, {})
+    f"01 00 00 00 {NO_CALL} 00000000 00000000 00000001 00000000 00000000"
+    "0000 0004 00000001 00 00 626f6f6c": OfferBody(
+        b"", Structure.SINGLE, [Spec(None, "bool", (), 1, 1, "C")]
     ),
-    f"02 00 0000 00000000 00000002 00000002 0000000000000010 {LAYER_BYTES} {LAYER_BYTES}"
-    "0000000000000130 0000000000000000": wire.OfferBody(
-        b"", Structure.SEQUENCE, [LAYER] * 2, Paging(array("Q", [0x130, 0]), 16), {}
+    f"02 00 00 00 {NO_CALL} 00000000 00000000 00000002 00000001 00000000"
+    f"{LAYER_BYTES} {LAYER_BYTES} 00000002 00000003 0000000000000000 00000000 00000001"
+    "02 0000000000000000 0000000000000001 0000000000000130 0000000000000000": OfferBody(
+        b"", Structure.SEQUENCE, [LAYER] * 2, {0: PAGED, 1: PAGED}
     ),
-    "03 01 0000 00000001 00000001 00000000 0000000000000000 21"
+    f"03 01 00 00 {NO_CALL} 00000001 00000000 00000001 00000001 00000000 21"
     "0003 0008 00000002 01 02 77c3a9 62666c6f61743136 0000000000000002 0000000000000003"
-    "05 0a0b0c0d 00007f0000001000": wire.OfferBody(
-        b"!", Structure.MAPPING, [WEIGHT], None, {5: PLACES[:1]}
+    "00000001 00000000 0000000000000000 00000000 02 0000000000000002 0000000000000004"
+    "05 0a0b0c0d 00007f0000001000": OfferBody(
+        b"!", Structure.MAPPING, [WEIGHT], {0: View(0, (2, 4))}, {5: PLACES[:1]}
     ),
-    f"02 00 0100 00000000 00000002 00000000 0000000000000000 {LAYER_BYTES} {LAYER_BYTES}"
-    "00000000 00000001 0000000000000008": wire.OfferBody(
-        b"", Structure.SEQUENCE, [LAYER] * 2, None, {}, {0: (1, 8)}
+    f"02 00 00 00 {NO_CALL} 00000000 00000000 00000002 00000000 00000001"
+    f"{LAYER_BYTES} {LAYER_BYTES} 00000000 00000001 0000000000000008": OfferBody(
+        b"", Structure.SEQUENCE, [LAYER] * 2, ties={0: (1, 8)}
+    ),
+    f"01 00 02 00 0000000000000107 00000000 00000000 00000001 00000001 00000000 {LAYER_BYTES}"
+    "00000001 00000000 0000000000000020 00000000 02 ffffffffffffffe0 0000000000000002": OfferBody(
+        b"", Structure.SINGLE, [LAYER], {0: View(32, (-32, 2))}, role=Role.REPLY, call=0x107
+    ),
+    f"04 00 01 00 {NO_CALL} 00000000 {len(TREE):08x} 00000002 00000000 00000000 {TREE.hex()}"
+    f"{LAYER_BYTES} {LAYER_BYTES}": OfferBody(
+        b"",
+        Structure.TREE,
+        [LAYER._replace(name="")] * 2,
+        tree={1: ..., ("a", None): [True, 0.5, 1 + 2j, ...]},
+        role=Role.CALL,
+    ),
+    f"00 00 03 00 {NO_CALL} 00000001 00000000 00000000 00000000 00000000 77": OfferBody(
+        b"w", Structure.NONE, [], role=Role.FETCH
+    ),
+    f"00 00 04 00 {NO_CALL} 00000001 00000000 00000000 00000000 00000000 77": OfferBody(
+        b"w", Structure.NONE, [], role=Role.FETCH_NOW
     ),
 }
 
@@ -46,18 +75,21 @@ OFFERS = {
     ("kind", "code", "body"),
     [
         (wire.HELLO, "01", bytes(10)),
-        (wire.OFFER, "02", bytes(24)),
+        (wire.OFFER, "02", bytes(32)),
         (wire.RETURN, "03", b""),
         (wire.WITHDRAW, "04", b""),
         (wire.WANT, "05", bytes(25)),
         (wire.GRANT, "06", bytes(17)),
         (wire.RELEASE, "07", bytes(8)),
-        (wire.DONE, "08", b""),
+        (wire.DONE, "08", bytes(8)),
         (wire.DECLINE, "09", b""),
         (wire.CONFIRM, "0a", b""),
         (wire.JOIN, "0b", b""),
         (wire.JOINING, "0c", b"\0"),
         (wire.PROOF, "0d", bytes(32)),
+        (wire.SELECT, "0e", bytes(13)),
+        (wire.REFUSE, "0f", b""),
+        (wire.PROGRESS, "10", bytes(8)),
     ],
 )
 def test_golden_frames(kind, code, body):
@@ -80,14 +112,19 @@ def test_a_list_of_too_few_or_too_many_nics_is_refused(listed):
         wire.decode_nics(listed)
 
 
-@pytest.mark.parametrize("golden", OFFERS, ids=["header", "single", "pages", "homes", "ties"])
+@pytest.mark.parametrize(
+    "golden",
+    OFFERS,
+    ids=["header", "single", "pages", "homes", "ties", "reply", "tree", "fetch", "now"],
+)
 def test_golden_offers(golden):
     data = bytes.fromhex(golden)
-    assert wire.encode_offer(OFFERS[golden]) == data
-    assert wire.decode_offer(data) == OFFERS[golden]
+    assert offers.encode_offer(OFFERS[golden]) == data
+    assert offers.decode_offer(data) == OFFERS[golden]
+    assert offers.role_of(data) == OFFERS[golden][-2:]
     for wrong in [data + b"\0", *(data[:size] for size in range(len(data)))]:
         with pytest.raises(ProtocolError, match="malformed offer"):
-            wire.decode_offer(wrong)
+            offers.decode_offer(wrong)
 
 
 def test_golden_want():
@@ -95,13 +132,107 @@ def test_golden_want():
         "0000000000000102 03 00000000 0000000000000002 0000000a 00000001 0000000000000000 00000020"
     )
     assert wire.encode_want(0x102, 3, SPANS) == golden
-    assert wire.decode_want(golden, [WEIGHT, LAYER]) == (0x102, 3, SPANS)
+    assert wire.decode_want(golden, [12, 32].__getitem__) == (0x102, 3, SPANS)
 
 
 def test_golden_grant():
     golden = bytes.fromhex("00000014 0a0b0c0d 00007f0000001000 00 00000007 0000000000000040 01")
     assert wire.encode_grant(20, PLACES) == golden
     assert wire.decode_grant(golden, SPANS) == (20, PLACES)
+
+
+def test_golden_reasons():
+    assert wire.encode_reason("") == b""
+    assert wire.encode_reason("né") == b"\0n\xc3\xa9"
+    assert wire.encode_reason("x" * 5000, has_raised=True) == b"\1" + b"x" * 4096
+    assert wire.decode_reason(b"") == ("", False)
+    assert wire.decode_reason(b"\1n\xc3") == ("n\ufffd", True)
+
+
+def test_golden_selection():
+    golden = bytes.fromhex(
+        "00000002 00000003 02 00000000 00000002"
+        "00 0000000000000000 0000000000000001 0000000000000003"
+        "01 000000000000000f fffffffffffffffe 0000000000000004"
+        "0000000000000001 0000000000000000 0000000000000001"
+        "00000001 00000000 02 00000001"
+        "01 0000000000000001 0000000000000001 0000000000000002"
+        "00 0000000000000001 0000000000000001 0000000000000001"
+    )
+    rows = Cut(((0, range(3)), (1, range(15, 7, -2))), array("Q", [1, 0, 1]))
+    cuts = {0: rows, 2: rows, 1: Cut(((1, range(1, 3)), (0, range(1, 2))))}
+    assert offers.encode_select(cuts) == golden
+    assert offers.decode_select(golden, [LAYER, WEIGHT, LAYER], {0: PAGED}) == cuts
+    with pytest.raises(ProtocolError, match="malformed selection"):
+        offers.decode_select(golden[:-1], [LAYER, WEIGHT, LAYER], {})
+
+
+def test_a_selection_is_refused_or_names_the_bytes_that_indexing_would():
+    chance, accepted = random.Random(4), 0
+    for _ in range(3000):
+        shape = tuple(chance.choices([1, 3, 4], k=chance.randint(1, 3)))
+        strides = tuple(chance.sample([1, -5, 25, -125], len(shape)))
+        before, size = reach_of(shape, strides, 1)
+        lent = numpy.ndarray(shape, "u1", bytes(size), before, strides)
+        places = before + numpy.tensordot(strides, numpy.indices(lent.shape), 1)
+        order = chance.sample(range(len(shape)), len(shape))
+        axes = []
+        for axis in order:
+            first, step = chance.randrange(shape[axis] + 1), chance.choice([1, -1, 2])
+            axes.append((axis, range(first, first + step * chance.choice([1, 1, 2, 3]), step)))
+        indices, positions = dict(axes), None
+        if order[0] == 0 and chance.random() < 0.5:
+            indices[0] = positions = chance.choices(range(shape[0] + 1), k=2)
+            axes[0] = 0, range(2)
+        view = View(before, strides)
+        body = offers.encode_select({0: Cut(tuple(axes), positions)})
+        arguments = body, [Spec(None, "uint8", shape, lent.size, 1, "C")], {0: view}
+        if not all(0 <= at < shape[axis] for axis in order for at in indices[axis]):
+            with pytest.raises(ProtocolError, match="not lent"):
+                offers.decode_select(*arguments)
+            continue
+        expected = places[numpy.ix_(*map(indices.get, range(len(shape))))].transpose(order)
+        layout = layout_of(shape, 1, view, offers.decode_select(*arguments)[0])
+        found = []
+        for offset, grid, run in blocks_in(layout, 0, expected.size):
+            counts, steps = zip(*grid, (run, 1), strict=True)
+            found += (offset + numpy.tensordot(steps, numpy.indices(counts), 1)).ravel().tolist()
+        assert found == expected.ravel().tolist()
+        accepted += 1
+    assert 300 < accepted < 2700
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "7", "[]", "{}", '["set"]', "[[]]", '["complex",1,2]', '["list",{}]', '["dict",1]'),
+        *('["dict",1,2,1,3]', '["dict",["list"],1]', '["dict",["tuple",[]],1]', '["list",[]]'),
+        *('["list",["complex",null]]', '["list",' * 33 + "0" + "]" * 33, "[" * 100_000),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_malformed_tree_is_refused(text):
+    head = bytes.fromhex(f"04000000 {NO_CALL} 00000000 {len(text):08x}") + bytes(12)
+    with pytest.raises(ProtocolError, match="malformed offer"):
+        offers.decode_offer(head + text.encode())
+
+
+@pytest.mark.parametrize(
+    "views",
+    [
+        {1: View(0, (16, 1))},
+        {0: View(0, (1,))},
+        {0: View(15, (-16, 1))},
+        {0: View(1 << 56, (16, 1))},
+        {0: View(0, (1 << 56, 1))},
+        {0: View(0, (0, 1), [0])},
+        {0: View(0, (16, 1), [0, 0])},
+        {0: View(0, (0, 1), [0, 1 << 56])},
+    ],
+)
+def test_a_view_that_does_not_fit_is_refused(views):
+    with pytest.raises(ProtocolError, match="malformed offer"):
+        offers.decode_offer(offers.encode_offer(OfferBody(b"", Structure.SINGLE, [LAYER], views)))
 
 
 def test_both_ends_pair_their_nics_as_documented():
@@ -113,37 +244,57 @@ def test_both_ends_pair_their_nics_as_documented():
     assert pair_up(theirs, ours) == [(3, 4), (0, 1), (2, 2), (0, 3)]
 
 
+def random_tree(chance, depth=0):
+    if depth and chance.random() < depth / 4:
+        return chance.choice([..., ..., None, True, -(1 << 70), math.inf, 2j, "é\ud800", "list"])
+    children = [random_tree(chance, depth + 1) for _ in range(chance.randrange(4))]
+    keys = chance.sample(["dict", 0, 1.5, None, ("a", (2,)), ()], len(children))
+    return chance.choice([children, tuple(children), dict(zip(keys, children, strict=True))])
+
+
+def random_view(chance, spec):
+    strides = [chance.randint(-99, 99) for _ in spec.shape]
+    pages = None
+    if spec.shape and spec.shape[0] < 9 and chance.random() < 0.5:
+        strides[0], pages = 0, array("Q", [chance.getrandbits(56) for _ in range(spec.shape[0])])
+    return View(abs(reach_of(spec.shape, strides, spec.itemsize)[0]), tuple(strides), pages)
+
+
 def random_offer(chance):
-    structure = chance.choice(list(Structure))
+    structure, tree = chance.choice(list(Structure)), None
     count = structure if structure <= Structure.SINGLE else chance.randrange(6)
-    offsets = array("Q", [chance.getrandbits(56) for _ in range(chance.randrange(4))])
-    paging = chance.choice([None, Paging(offsets, 8)])
+    if structure is Structure.TREE:
+        count = len(trees.parts_of(tree := random_tree(chance))[0])
     specs = []
     for number in range(count):
-        name = "é" * number if structure is Structure.MAPPING else None
+        name = "é" * number if structure >= Structure.MAPPING else None
         itemsize = chance.choice([1, 8])
-        shape = tuple(chance.choices([0, 1, 70_000], k=chance.randrange(4)))
-        shape = (len(offsets), 8 // itemsize) if paging else shape
+        shape = tuple(chance.choices([0, 1, 3, 70_000], k=chance.randrange(4)))
         nbytes = math.prod(shape) * itemsize
         specs.append(Spec(name, f"int{8 * itemsize}", shape, nbytes, itemsize, chance.choice("CF")))
+    views = {n: random_view(chance, specs[n]) for n in range(count) if chance.random() < 0.5}
+    ties = {n: (0, chance.getrandbits(56)) for n in range(1, count) if chance.random() < 0.3}
     homes = {
         nic: [(chance.getrandbits(32), chance.getrandbits(63), False) for _ in specs]
         for nic in chance.sample(range(32), chance.randrange(3))
     }
-    return wire.OfferBody(chance.randbytes(chance.randrange(40)), structure, specs, paging, homes)
+    header, role = chance.randbytes(chance.randrange(40)), chance.choice(list(Role))
+    return OfferBody(
+        header, structure, specs, views, homes, ties, tree, role, chance.getrandbits(64)
+    )
 
 
 def test_offers_survive_a_round_trip():
     chance = random.Random(1)
     for _ in range(1000):
         offer = random_offer(chance)
-        assert wire.decode_offer(wire.encode_offer(offer)) == offer
+        assert offers.decode_offer(offers.encode_offer(offer)) == offer
 
 
 def test_cutting_the_bytes_anywhere_changes_nothing():
     chance = random.Random(2)
-    messages = [(wire.OFFER, n, wire.encode_offer(random_offer(chance))) for n in range(4)]
-    messages += [(wire.DONE, 1, b""), (wire.RELEASE, 2, bytes(8)), (wire.JOIN, 0, b"")] * 2
+    messages = [(wire.OFFER, n, offers.encode_offer(random_offer(chance))) for n in range(4)]
+    messages += [(wire.CONFIRM, 1, b""), (wire.RELEASE, 2, bytes(8)), (wire.JOIN, 0, b"")] * 2
     chance.shuffle(messages)
     data = b"".join(wire.frame(*message) for message in messages)
     places = range(len(data))
@@ -155,16 +306,16 @@ def test_cutting_the_bytes_anywhere_changes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("specs", "paging", "reason"),
+    ("specs", "reason"),
     [
-        ([LAYER] * 1_000_001, None, "1000000 arrays"),
-        ([LAYER._replace(name="n" * 65_536)], None, "65535 bytes"),
-        ([LAYER._replace(name="n" * 65_535)] * 512, None, "send several"),
-        ([LAYER._replace(shape=(1,) * 65)], None, "65 dimensions"),
-        ([], Paging([], 1 << 56), r"2\*\*56"),
-        ([], Paging([0, 1 << 56], 1), r"2\*\*56"),
+        ([LAYER] * 1_000_001, "1000000 arrays"),
+        ([LAYER._replace(name="n" * 65_536)], "65535 bytes"),
+        ([LAYER._replace(name="n" * 65_535)] * 512, "send several"),
+        ([LAYER._replace(shape=(1,) * 65)], "65 dimensions"),
+        ([LAYER._replace(shape=(1 << 56,), nbytes=1 << 56)], r"2\*\*56"),
+        ([LAYER._replace(shape=(0, 1 << 56), nbytes=0)], r"2\*\*56"),
     ],
 )
-def test_a_sender_refuses_what_its_peer_would(specs, paging, reason):
+def test_a_sender_refuses_what_its_peer_would(specs, reason):
     with pytest.raises(ValueError, match=reason):
-        wire.encode_offer(wire.OfferBody(b"", Structure.SEQUENCE, specs, paging, {}))
+        offers.encode_offer(OfferBody(b"", Structure.SEQUENCE, specs))

@@ -22,7 +22,7 @@ from ._loans.session import Session
 from ._loans.watching import Activity, TransferStatistics
 from ._offer import Offer, header_bytes
 from ._protocol import wire
-from ._protocol.offers import Role
+from ._protocol.offers import MOST_ARRAYS, Role
 from ._protocol.wire import ProtocolError
 from ._publishing import Publications, encode_name
 from ._rails.rails import RailStatistics
@@ -64,6 +64,8 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
         self._borrower = borrower = Borrower(session)
         self._caller = Caller(lender, borrower)
         self._publications = publications
+        #: How many arrays are lent in answer to its fetches.
+        self._fetched = 0
         borrower.on_fetch = self._on_fetch
         self._handlers: dict[int, Callable[[int, bytes], None]] = {
             wire.OFFER: borrower.on_offer,
@@ -148,10 +150,16 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             with offer._borrowed.handling:
                 if offer._body.role == Role.FETCH and name not in table.by_name:
                     await table.wait_for(name)
-                if name in table.by_name:
-                    await table.by_name[name]._lend(offer._reply)
-                else:
+                if (publication := table.by_name.get(name)) is None:
                     reason = f"nothing is published as {name.decode(errors='replace')!r}"
+                elif self._fetched + (count := len(publication._arrays.specs)) > MOST_ARRAYS:
+                    reason = f"over {MOST_ARRAYS} arrays would have been fetched and not yet read"
+                else:
+                    self._fetched += count
+                    try:
+                        await publication._lend(offer._reply)
+                    finally:
+                        self._fetched -= count
         except (
             RdmaError,
             ValueError,

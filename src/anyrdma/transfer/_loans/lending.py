@@ -36,6 +36,8 @@ from .watching import Activity
 
 #: The selections of all of one peer's loans may take this many bytes.
 _MOST_SELECTED = 128 << 20
+#: They may have this many open tickets in all. By fetching, a peer chooses how many loans it has.
+_MOST_TICKETS_IN_ALL = 1024
 
 
 class _Loan:
@@ -53,6 +55,8 @@ class _Loan:
         self.wants: deque[tuple[int, Rail, list[Span]]] = deque()
         #: By ticket. None stands for a want that is yet to be granted.
         self.leases: dict[int, Lease | None] = {}
+        #: Those that count against the peer, which they do no longer once it has declined.
+        self.tickets: set[int] = set()
         self.spent: list[Lease] = []
         #: DONE or DECLINE.
         self.answer: int | None = None
@@ -99,6 +103,7 @@ class Lender:
         self._credit_line = anyio.Lock(fast_acquire=True)
         self._waiting_for_credit = 0
         self._selected = 0
+        self._tickets: set[int] = set()
 
     async def send(
         self,
@@ -205,6 +210,7 @@ class Lender:
         finally:
             del self._loans[number]
             self._selected -= loan.selected
+            self._close_tickets(loan)
             if leases := [*loan.spent, *filter(None, loan.leases.values())]:
                 async with AsyncExitStack() as stack:
                     for lease in leases:
@@ -273,16 +279,22 @@ class Lender:
     def on_want(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
             ticket, rail, spans = wire.decode_want(body, loan.size_of)
-            if ticket in loan.leases or len(loan.leases) == wire.MOST_TICKETS:
+            is_full = len(self._tickets) == _MOST_TICKETS_IN_ALL
+            is_open = ticket in self._tickets or ticket in loan.leases
+            if is_open or is_full or len(loan.leases) == wire.MOST_TICKETS:
                 raise ProtocolError("it used a ticket twice, or too many at once")
+            self._tickets.add(ticket)
+            loan.tickets.add(ticket)
             loan.wants.append((ticket, self._session.rails.get(rail), spans))
             loan.leases[ticket] = None
             loan.changes.notify()
 
     def on_release(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
-            if (lease := loan.leases.pop(int.from_bytes(body), None)) is None:
+            if (lease := loan.leases.pop(ticket := int.from_bytes(body), None)) is None:
                 raise ProtocolError("it released what had not been granted")
+            self._tickets.discard(ticket)
+            loan.tickets.discard(ticket)
             # The loan's task may be waiting for this very room in a bounce buffer.
             lease.put_room_back()
             loan.spent.append(lease)
@@ -297,7 +309,12 @@ class Lender:
     def on_decline(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
             loan.answer, loan.reason = wire.DECLINE, loan.reason or body
+            self._close_tickets(loan)
             loan.wake()
+
+    def _close_tickets(self, loan: _Loan) -> None:
+        self._tickets -= loan.tickets
+        loan.tickets.clear()
 
     def on_return(self, credit: int, body: bytes) -> None:
         self._credit += credit

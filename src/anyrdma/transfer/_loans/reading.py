@@ -40,6 +40,8 @@ _TASKS_PER_RAIL = 2
 _CONFIRM_TIMEOUT = 0.25
 #: In seconds. A sender cannot see READs, so it is told of the progress this often.
 _REPORT_PERIOD = 1.0
+#: A sender may leave short runs in place. Planning takes memory for each, so they go in steps.
+_MOST_RUNS = 65536
 
 
 async def read(
@@ -212,6 +214,17 @@ class _Read:
     def _needs_packing(self, piece: list[Span]) -> bool:
         return any(number in self._to_pack for number, _, _ in piece)
 
+    def _step(self, spans: list[Span], places: list[Place[int]]) -> list[Span]:
+        """Return as much of ``spans`` as may be planned at once."""
+        if not self._to_pack:
+            return spans
+        runs = [
+            layout.run
+            for (number, _, _), (_, _, packed) in zip(spans, places, strict=False)
+            if not packed and (layout := self._sources.get(number))
+        ]
+        return split(spans, min(size_of(spans), min(runs) * _MOST_RUNS))[0] if runs else spans
+
     def _count(self, size: int) -> None:
         session, activity = self._borrower.session, self._activity
         session.bytes_read += size
@@ -239,7 +252,7 @@ class _Read:
             # Another of this read's tasks may change the flag while this one waits.
             use_pins = self._use_pins
             try:
-                size, own_places = await lease.place(spans, use_pins=use_pins)
+                size, own_places = await lease.place(self._step(spans, places), use_pins=use_pins)
                 now, later = split(spans, size)
                 try:
                     await self._execute(rail, connection, now, own_places, places)

@@ -72,6 +72,8 @@ def role_of(body: bytes) -> tuple[int, int]:
     role, call = _ROLE.unpack_from(body)
     if role > Role.FETCH_NOW:
         raise ProtocolError(f"it sent an offer with the unknown role {role}")
+    if role >= Role.FETCH and body[0] != Structure.NONE:
+        raise ProtocolError("it sent a fetch that has arrays")
     return role, call
 
 
@@ -143,6 +145,9 @@ def _encode_spec(spec: Spec) -> bytes:
         raise ValueError(
             f"an array has {len(spec.shape)} dimensions, and {_MOST_DIMENSIONS} fit; reshape it"
         )
+    # Broadcasting makes such an array out of a few bytes.
+    if max(spec.nbytes, *spec.shape, 0) >= _SIZE_LIMIT:
+        raise ValueError(f"an array has shape {spec.shape}, and its size must be below 2**56")
     start = _SPEC.pack(len(name), len(dtype), spec.itemsize, spec.order == "F", len(spec.shape))
     return start + name + dtype + struct.pack(f">{len(spec.shape)}Q", *spec.shape)
 
@@ -167,6 +172,8 @@ def _decode_offer(body: bytes) -> OfferBody:
     header, tree = body[_OFFER.size : at - tree_size], None
     if structure is Structure.TREE:
         tree = trees.decode(body[at - tree_size : at], count)
+    elif tree_size:
+        raise ValueError("it is flat, and has a tree")
     specs: list[Spec] = []
     previous, named = b"", structure >= Structure.MAPPING
     for _ in range(count):
@@ -180,11 +187,13 @@ def _decode_offer(body: bytes) -> OfferBody:
     if structure is Structure.MAPPING and len({spec.name for spec in specs}) != count:
         raise ValueError("a name comes twice")
     views: dict[int, View] = {}
+    if max(view_count, tie_count) > count:
+        raise ValueError("it has more views or ties than arrays")
     for _ in range(view_count):
         at = _decode_view(body, at, specs, views)
     ties = {}
     if tie_count:
-        start, at = at, at + min(tie_count, count) * _TIE.size
+        start, at = at, at + tie_count * _TIE.size
         fields = _TIE.iter_unpack(body[start:at])
         ties = {number: (first, offset) for number, first, offset in fields}
     homes = {}
@@ -221,6 +230,8 @@ def _decode_view(body: bytes, at: int, specs: Sequence[Spec], views: dict[int, V
         raise ValueError("an offset is 2**56 or more, or pages have a stride")
     view, checked = View(offset, tuple(strides), pages if page_count else None), None
     for number in numbers:
+        if number in views:
+            raise ValueError("an array has two views")
         if (spec := specs[number]) is not checked:
             before, size = reach_of(spec.shape, strides, spec.itemsize)
             is_outside = spec.nbytes and (before > offset or size >= _SIZE_LIMIT)
@@ -246,7 +257,8 @@ def encode_select(cuts: Mapping[int, Cut]) -> bytes:
 
 def decode_select(body: bytes, specs: Sequence[Spec], views: Mapping[int, View]) -> dict[int, Cut]:
     """Return the cuts by the numbers of their arrays, if they lie within those."""
-    cuts, at = {}, 0
+    cuts: dict[int, Cut] = {}
+    at = 0
     try:
         while at < len(body):
             count, position_count, dimensions = _CUT.unpack_from(body, at)
@@ -259,6 +271,8 @@ def decode_select(body: bytes, specs: Sequence[Spec], views: Mapping[int, View])
             positions, at = _numbers_at("Q", body, at, position_count)
             cut, last = Cut(tuple(axes), positions or None), max(positions, default=0)
             for number in numbers:
+                if number in cuts:
+                    raise ValueError("an array has two cuts")
                 _check_cut(cut, last, specs[number], views.get(number))
                 cuts[number] = cut
     except (struct.error, ValueError, IndexError, OverflowError) as error:
