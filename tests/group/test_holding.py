@@ -103,7 +103,7 @@ async def test_pages_are_broadcast_as_pages_however_many(target, monkeypatch, si
 
     def noting(peer, header, arrays=None):
         if arrays is not None:
-            offered.append((len(arrays.buffers), len(arrays.paging.offsets)))
+            offered.append((len(arrays.buffers), len(arrays.views[0].pages)))
         return send(peer, header, arrays)
 
     def layers(rank):
