@@ -72,11 +72,28 @@ def private_attributes(trees):
     return set(filter(is_private, used - defined))
 
 
+def inherited(trees):
+    """Return the classes of ``_util`` from which those of ``trees`` derive."""
+    bases = {
+        ast.unparse(base).partition("[")[0]
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef)
+        for base in node.bases
+    }
+    return [
+        node
+        for file in SOURCE.glob("_util/*.py")
+        for node in ast.parse(file.read_bytes()).body
+        if isinstance(node, ast.ClassDef) and node.name in bases
+    ]
+
+
 def trespasses(path):
     """Return the private names of others that the package or module at ``path`` uses."""
     files = sorted(path.rglob("*.py")) if path.is_dir() else [path]
     trees = {file: ast.parse(file.read_bytes()) for file in files}
-    found = private_attributes(trees.values())
+    found = private_attributes([*trees.values(), *inherited(trees.values())])
     for file, tree in trees.items():
         folder = ".".join(file.parent.relative_to(path.parent.parent).parts)
         found.update(private_imports(path.stem, folder, tree))

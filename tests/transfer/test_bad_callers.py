@@ -107,7 +107,7 @@ async def test_a_selection_of_a_strided_array_is_granted_without_what_lies_betwe
             await script.expect(JOINING)
             region = await connection.register(arrived := bytearray(6))
             remote = anyrdma.RemoteMemoryRegion(address, 6, rkey)
-            await connection.execute(anyrdma.ReadWorkRequest(region, remote))
+            await connection.execute(anyrdma.ReadWorkRequest(region.scatter(), remote))
             assert arrived == lent[[2, 0, 2], ::-2].tobytes()
             await script.send(done(1, 6))
             await script.expect(CONFIRM)
@@ -178,16 +178,19 @@ async def test_calls_and_fetches_keep_their_credit_while_they_wait(role):
         peers.append(offer.peer)
         await anyio.sleep_forever()
 
-    async with open_agent() as agent, greeted(agent) as (script, peer):
-        async with started(agent.serve, handler) as serving:
-            for number in range(1, 64):
-                await script.send(offer(number, header=bytes(MIB), role=role))
-            await catch_up(script)
-            await anyio.wait_all_tasks_blocked()
-            assert len(peers) == (63 if role == CALL else 0)
-            await script.send(offer(64, header=bytes(MIB), role=role))
-            await assert_dropped(script, peer, "without credit")
-            await serving.cancel()
+    async with (
+        open_agent() as agent,
+        greeted(agent) as (script, peer),
+        started(agent.serve, handler) as serving,
+    ):
+        for number in range(1, 64):
+            await script.send(offer(number, header=bytes(MIB), role=role))
+        await catch_up(script)
+        await anyio.wait_all_tasks_blocked()
+        assert len(peers) == (63 if role == CALL else 0)
+        await script.send(offer(64, header=bytes(MIB), role=role))
+        await assert_dropped(script, peer, "without credit")
+        await serving.cancel()
 
 
 async def test_fetches_that_end_give_their_credit_back():
@@ -239,7 +242,7 @@ async def test_single_bytes_that_are_granted_in_place_are_planned_a_few_at_a_tim
         pass
 
     async def execute(connection, work):
-        raise PlannedError(sum(map(len, work)))
+        raise PlannedError(len(work))
 
     async with open_agent() as agent, greeted(agent) as (script, peer):
         await script.send(offer(1, spec(MIB), views=[view(2)]))

@@ -374,7 +374,7 @@ def test_an_error_keeps_no_buffer_exported(pair):
     with failing(TypeError):
         pair.sender.start_send("text", memoryview(memory)).result()
     with failing(TypeError):
-        pair.sending.register([memoryview(memory), None])
+        pair.sending.register([memoryview(memory), object()])
     pair.receiver.start_send(b"", b"x")
     offer = pair.sender.receive()
     with failing(ValueError):
