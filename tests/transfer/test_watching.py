@@ -59,15 +59,14 @@ async def test_a_progress_callback_that_raises_fails_only_its_read(agents):
 async def test_a_stall_is_logged_once_with_the_peer_and_the_wait(agents, monkeypatch, caplog):
     monkeypatch.setattr(watching, "_LOOK_PERIOD", 0.002)
 
-    async def warnings(count):
-        while len(caplog.messages) < count:
-            await anyio.sleep(0.002)
+    logged = anyio.Semaphore(0)
+    monkeypatch.setattr(caplog.handler, "filters", [lambda _: logged.release() or True])
 
     async with agents() as ends, started(ends.sender.send, b"step 1", b"data") as send:
-        await warnings(1)
+        await logged.acquire()
         # By the time that this has stalled, the send has done so for twice as long.
         async with started(ends.sender.fetch, "absent") as fetch:
-            await warnings(2)
+            await logged.acquire()
             await fetch.cancel()
         await send.cancel()
     first, second = caplog.messages
