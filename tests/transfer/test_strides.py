@@ -164,6 +164,14 @@ async def test_strided_tensors_of_a_gpu(agents, strict, gpu, kind, registered): 
             await offer.decline()
 
 
+async def test_a_cast_to_a_narrower_type_fills_pages(agents, monkeypatch):
+    monkeypatch.setattr(reading, "LONGEST_PIECE", 16)
+    source, cache = numbered(2, 16, dtype="f8"), numpy.zeros((4, 16), "f2")
+    async with agents() as ends:
+        await ends.move(source, Pages.of(cache, [3, 1]), cast=True)
+    assert numpy.array_equal(cache[[3, 1]], source)
+
+
 async def test_a_cast_into_long_runs_reads_no_further_than_the_source(agents):
     source, memory = numbered(3, 64 * KIB, dtype="u2"), numpy.zeros((3, 65 * KIB), "f4")
     async with agents() as ends:

@@ -83,7 +83,8 @@ class Lease:
         for number, start, length in spans:
             buffer, pin = buffers[number], pins[number] if use_pins else None
             layout, fits = layout_of(number), length
-            offset = offset_of(layout, start, length)
+            # A cast's spans count the source's bytes, which have no place in its layout.
+            offset = None if number in casts else offset_of(layout, start, length)
             if number in casts or (layout and has_short_runs(layout)):
                 if buffer.view is not None:
                     pin = offset = None
