@@ -254,6 +254,35 @@ async def test_destinations_may_interleave_and_tied_ones_move_once(agents):
     assert sum(counts) == 2 * one.nbytes
 
 
+async def test_views_of_one_buffer_are_filled_or_refused(agents, target):
+    source, rng, outcomes = numbered(4, 6), random.Random(0), set()
+    parts = [
+        *(numpy.s_[:2], numpy.s_[2:], numpy.s_[1:3], numpy.s_[::2], numpy.s_[::-2]),
+        *(numpy.s_[:2, ::-1], [0, 2], [3, 1], [1, 2]),
+    ]
+
+    def views(array, chosen):
+        return [Pages.of(array, each) if type(each) is list else array[each] for each in chosen]
+
+    async with agents() as ends:
+        for _ in range(12 if target.slow else CASES):
+            theirs, memory = rng.choices(parts, k=2), numpy.zeros_like(source)
+            ours = theirs if rng.random() < 0.3 else rng.choices(parts, k=2)
+            async with ends.offered(views(source, theirs)) as (offer, _), offer:
+                try:
+                    await offer.read_into(views(memory, ours))
+                except ValueError:
+                    rows = [set(source[each].flat) for each in ours]
+                    assert rows[0] & rows[1], (theirs, ours)
+                    assert not memory.any()
+                    outcomes.add("refused")
+                else:
+                    for lent, filled in zip(theirs, ours, strict=True):
+                        assert numpy.array_equal(memory[filled], source[lent]), (theirs, ours)
+                    outcomes.add("filled")
+    assert outcomes == {"refused", "filled"}
+
+
 async def test_a_mistake_names_the_array_and_moves_nothing(agents):
     source = {"w": numbered(4, 6), "z": numbered(4, 6, dtype="c8")}
     source["kv"] = Pages.of(numbered(4, 3, 8, 64), [0, 1])
