@@ -8,8 +8,9 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
+from typing import NamedTuple
 
 import anyio
 import numpy as np
@@ -34,12 +35,54 @@ def noise(size: int) -> np.ndarray:
     return np.resize(np.frombuffer(CHANCE.bytes(65537), "u1"), size)
 
 
+class Job(NamedTuple):
+    """What one transfer lends, and what it fills."""
+
+    source: list[np.ndarray]
+    destination: list[np.ndarray]
+    lent: Callable[[], object]
+    filled: Callable[[], object]
+    #: Returns the part of the last buffers that should be equal.
+    sample: Callable[[], tuple[np.ndarray, np.ndarray]]
+    select: object = None
+
+
+def whole() -> Job:
+    source, destination = noise(SIZE), np.ones(SIZE, "u1")
+    return Job(
+        [source], [destination], lambda: source, lambda: destination, lambda: (source, destination)
+    )
+
+
+def paged(layers: int, pool: int, there: np.ndarray, here: np.ndarray) -> Job:
+    source = [noise(pool * PAGE) for _ in range(layers)]
+    destination = [np.ones(pool * PAGE, "u1") for _ in range(layers)]
+    return Job(
+        source,
+        destination,
+        partial(transfer.Pages, source, there, PAGE),
+        partial(transfer.Pages, destination, here, PAGE),
+        lambda: (source[-1].reshape(-1, PAGE)[there], destination[-1].reshape(-1, PAGE)[here]),
+    )
+
+
+def column_half() -> Job:
+    """Half of a row has the size of a page, and there are as many rows as pages."""
+    source = noise(2 * PAGES * PAGE).view("u2").reshape(PAGES, 4096)
+    destination = np.ones((PAGES, 2048), "u2")
+    select = slice(None), slice(0, 2048)
+    return Job(
+        [source],
+        [destination],
+        lambda: source,
+        lambda: destination,
+        lambda: (source[select], destination),
+        select,
+    )
+
+
 @asynccontextmanager
-async def transfers(case: str) -> AsyncIterator[Work]:
-    count, size = (LAYERS, LAYER_PAGES * PAGE) if case == "paged" else (1, SIZE)
-    source = [noise(size) for _ in range(count)]
-    destination = [np.ones(size, "u1") for _ in range(count)]
-    there, here = (CHANCE.permutation(LAYER_PAGES)[: PAGES // LAYERS] for _ in range(2))
+async def transfers(job: Job, *, registered: bool = True) -> AsyncIterator[Work]:
     async with (
         transfer.open_agent(HOST, provider="verbs", spin=0) as sending,
         transfer.open_agent(HOST, provider="verbs", spin=0) as receiving,
@@ -47,31 +90,26 @@ async def transfers(case: str) -> AsyncIterator[Work]:
     ):
         receiver = await receiving.connect(HOST, sending.port)
         sender = await sending.accept()
-        if case != "unregistered":
-            await sending.register(source)
-            await receiving.register(destination)
-
-        def arrays(buffers: list[np.ndarray], indices: np.ndarray) -> object:
-            return transfer.Pages(buffers, indices, PAGE) if case == "paged" else buffers[0]
+        if registered:
+            await sending.register(job.source)
+            await receiving.register(job.destination)
 
         reads, ended_reads = anyio.create_memory_object_stream[None](1)
 
         async def receive() -> None:
             with reads:
                 async for offer in receiver:
-                    await offer.read_into(arrays(destination, here))
+                    await offer.read_into(job.filled(), select=job.select)
                     reads.send_nowait(None)
 
         async def move() -> None:
-            await sender.send(b"", arrays(source, there))
+            await sender.send(b"", job.lent())
             await ended_reads.receive()
 
         def check() -> bool:
-            lent, filled = source[-1], destination[-1]
-            if case == "paged":
-                lent, filled = lent.reshape(-1, PAGE)[there], filled.reshape(-1, PAGE)[here]
+            lent, filled = job.sample()
             same = np.array_equal(lent[::61], filled[::61])
-            destination[-1][:] = 1
+            job.destination[-1][:] = 1
             return same
 
         tasks.start_soon(receive)
@@ -103,9 +141,23 @@ async def read_batch() -> AsyncIterator[Work]:
         )
 
 
+def sides(case: str) -> tuple[AbstractAsyncContextManager[Work], AbstractAsyncContextManager[Work]]:
+    """Return the transfer that a case measures, and what it is set beside."""
+    if case == "paged":
+        there, here = (CHANCE.permutation(LAYER_PAGES)[: PAGES // LAYERS] for _ in range(2))
+        return transfers(paged(LAYERS, LAYER_PAGES, there, here)), read_batch()
+    if case in ("columns", "columns-adjacent"):
+        here = np.arange(PAGES)
+        # Pages that are adjacent at both ends are joined into a few long READs.
+        there = CHANCE.permutation(PAGES) if case == "columns" else here
+        return transfers(column_half()), transfers(paged(1, PAGES, there, here))
+    return transfers(whole(), registered=case == "registered"), tcp()
+
+
 async def measure(backend: str, case: str, rounds: int) -> None:
     costs = defaultdict(list)
-    async with transfers(case) as ours, read_batch() if case == "paged" else tcp() as theirs:
+    our_side, their_side = sides(case)
+    async with our_side as ours, their_side as theirs:
         gc.freeze()
         for _ in range(1 + rounds):
             for library, (work, check) in ("anyrdma", ours), ("peer", theirs):

@@ -78,6 +78,8 @@ TRANSFER_CASES = {
     "registered": ("transfer, 16 MiB, registered", "anyio TCP", 0.2),
     "unregistered": ("transfer, 16 MiB, unregistered", "anyio TCP", 1.0),
     "paged": ("transfer, 4,096 pages in 32 layers", "read_batch", 1.5),
+    "columns": ("transfer, a column half of 16 MiB", "shuffled pages", 2.0),
+    "columns-adjacent": ("transfer, a column half of 16 MiB", "adjacent pages", 2.0),
 }
 
 
