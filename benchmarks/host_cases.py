@@ -9,6 +9,7 @@ import host_workloads as work
 from host_asyncio import AsyncioRoundTrip
 from host_dask import DaskComm
 from host_group import MovingPages
+from host_holding import Holding
 from host_isolation import Isolated
 from host_transfer import Anyrdma, Layout, Mooncake, Nixl
 from host_trial import Fastest, Side, Trial
@@ -89,6 +90,10 @@ def broadcast_case(count: int) -> Case:
     return Case({f"a broadcast of {count:,} pages": "CPU ms"}, *sides, "a transfer", target=2.0)
 
 
+def holding_case(name: str, ours: Holding) -> Case:
+    return Case({f"register and send, {name}": "CPU µs"}, ours, Holding(), "nothing held", 1.2)
+
+
 def transfer_cases(key: str, name: str, layout: Layout, target: float) -> dict[str, Case]:
     def beside(peer_name: str, *peers: Side, target: float | None = None) -> Case:
         ours, peer = Isolated(Anyrdma(layout)), Isolated(Fastest(peers))
@@ -157,6 +162,10 @@ CASES = {
     "scale-pages": Case(
         {"40,960 pages in one write_batch": "µs/page"}, pages(40960), pages(4096), "4,096 pages"
     ),
+    "scale-pins": holding_case("1,000 regions", Holding(registrations=1000)),
+    "scale-many-pins": holding_case("50,000 regions", Holding(registrations=50_000)),
+    "scale-offers": holding_case("5,000 unread offers", Holding(offers=5000)),
+    "scale-peers": holding_case("300 idle peers", Holding(peers=300)),
     "asyncio": asyncio_case("asyncio streams, round trip", AsyncioRoundTrip("soft"), 1.2),
     "asyncio-protocol": asyncio_case(
         "asyncio protocol, round trip", AsyncioRoundTrip("soft", "protocol")

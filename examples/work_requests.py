@@ -23,28 +23,27 @@ from anyrdma import (
 )
 
 
-async def server(acceptor: anyrdma.Acceptor) -> None:
-    incoming = await acceptor.next_incoming()
-    async with incoming.connection as connection:
-        board = await connection.register(bytearray(32), Access.REMOTE_READ | Access.REMOTE_WRITE)
-        inbox = await connection.register(bytearray(32))
+async def server(incoming: anyrdma.IncomingConnection) -> None:
+    connection = incoming.connection
+    board = await connection.register(bytearray(32), Access.REMOTE_READ | Access.REMOTE_WRITE)
+    inbox = await connection.register(bytearray(32))
 
-        # Receives go first: on iWARP, a SEND that finds none ends the connection.
-        greeting = await connection.post(ReceiveWorkRequest(inbox.scatter()))
-        notice = await connection.post(ReceiveWorkRequest.only_immediate())
-        goodbye = await connection.post(ReceiveWorkRequest.only_immediate())
-        await incoming.accept(private_data=board.remote.to_bytes())
+    # Receives go first: on iWARP, a SEND that finds none ends the connection.
+    greeting = await connection.post(ReceiveWorkRequest(inbox.scatter()))
+    notice = await connection.post(ReceiveWorkRequest.only_immediate())
+    goodbye = await connection.post(ReceiveWorkRequest.only_immediate())
+    await incoming.accept(private_data=board.remote.to_bytes())
 
-        completion = await greeting.wait()
-        print(f"server: received {bytes(inbox.buffer[: completion.byte_length])!r}")
+    completion = await greeting.wait()
+    print(f"server: received {bytes(inbox.buffer[: completion.byte_length])!r}")
 
-        completion = await notice.wait()
-        written = bytes(board.buffer).rstrip(b"\0")
-        print(f"server: was written {written!r}, immediate {completion.immediate}")
+    completion = await notice.wait()
+    written = bytes(board.buffer).rstrip(b"\0")
+    print(f"server: was written {written!r}, immediate {completion.immediate}")
 
-        completion = await goodbye.wait()
-        print(f"server: goodbye, immediate {completion.immediate}")
-        await connection.wait_closed()
+    completion = await goodbye.wait()
+    print(f"server: goodbye, immediate {completion.immediate}")
+    await connection.wait_closed()
 
 
 async def client(fabric: anyrdma.Fabric, host: str, port: int) -> None:
@@ -75,8 +74,9 @@ async def client(fabric: anyrdma.Fabric, host: str, port: int) -> None:
 async def main(host: str) -> None:
     async with anyrdma.open_fabric() as fabric, anyio.create_task_group() as tasks:
         acceptor = await fabric.create_acceptor(host, 0)
-        tasks.start_soon(server, acceptor)
+        tasks.start_soon(acceptor.serve, server)
         await client(fabric, host, acceptor.extra(SocketAttribute.local_port))
+        await acceptor.aclose()
 
 
 if __name__ == "__main__":

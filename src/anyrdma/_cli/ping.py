@@ -190,9 +190,7 @@ async def _serve(run: _Run, once: bool) -> bool:
         if once:
             return await _serve_client(run, await acceptor.next_incoming())
         try:
-            async with anyio.create_task_group() as clients:
-                async for incoming in acceptor:
-                    clients.start_soon(_serve_client, run, incoming)
+            await acceptor.serve(lambda incoming: _serve_client(run, incoming))
         except* OSError as failures:
             # The acceptor or our output has failed, and the caller expects a plain error.
             raise failures.exceptions[0] from None

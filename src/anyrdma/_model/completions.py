@@ -1,7 +1,7 @@
 """How work ends."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass
 
 
 class WorkStatus(enum.IntEnum):
@@ -130,7 +130,7 @@ class WorkCompletion:
     is_write: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Message:
     """What :meth:`Connection.receive` returns."""
 
@@ -140,3 +140,14 @@ class Message:
     immediate: int | None = None
     #: Whether this announces a WRITE with immediate.
     is_write: bool = False
+    _: KW_ONLY
+    # It is no field, so that a message compares, matches and unpacks by the three above.
+    _written: InitVar[int] = 0
+
+    def __post_init__(self, _written: int) -> None:
+        vars(self)["_written"] = _written
+
+    @property
+    def byte_length(self) -> int:
+        """How many bytes the peer sent, or its WRITE placed. Comparisons leave this out."""
+        return int(vars(self)["_written"]) if self.is_write else len(self.data)

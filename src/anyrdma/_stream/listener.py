@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
-from logging import INFO
-from ssl import SSLError
-from traceback import walk_tb
+from functools import partial
 from typing import Any, final
 
-from anyio import BrokenResourceError, ClosedResourceError, EndOfStream
+from anyio import ClosedResourceError
 from anyio.abc import Listener, TaskGroup
 from anyio.lowlevel import checkpoint
 from anyio.streams.tls import TLSStream
 
 from .._core.connections.connection import RdmaAttribute
 from .._core.running.runtime import Runtime
-from .._model.errors import WorkError
-from .._util.scopes import open_task_group
+from .._core.setup.serving import run_handler, serve_each
 from .accept_queue import AcceptQueue
 from .stream import RdmaStream
 
 Handler = Callable[[RdmaStream], Awaitable[object]]
-
-#: What any peer can make a stream raise. TLS has the last, for a bad record.
-_ENDINGS = (BrokenResourceError, EndOfStream, SSLError)
 
 
 @final
@@ -58,11 +51,7 @@ class RdmaListener(Listener[RdmaStream]):
             once its handlers have.
         """
         self._runtime.check_caller()
-        async with AsyncExitStack() as stack:
-            if task_group is None:
-                task_group = await stack.enter_async_context(open_task_group())
-            async for stream in self:
-                task_group.start_soon(_handle, handler, stream)
+        await serve_each(self.__anext__, partial(_handle, handler), task_group)
 
     def __aiter__(self) -> RdmaListener:
         return self
@@ -92,59 +81,14 @@ class RdmaListener(Listener[RdmaStream]):
 
 
 async def _handle(handler: Handler, stream: RdmaStream) -> None:
-    log = stream._qp.runtime.peer_log.log
-    try:
-        try:
-            await handler(stream)
-        except BaseException as error:
-            group = BaseExceptionGroup("", [_before_closing(error)])
-            # Once the stream has ended, the same errors follow from the handler's own queues.
-            is_peers = group.subgroup(lambda each: _was_raised_by(stream, each)) is not None
-            if (own := group.split(_ENDINGS)[1] if is_peers else group) is not None:
-                raise own.exceptions[0]  # noqa: B904 (it keeps the cause that it has)
-            if group.split(EndOfStream)[1] is not None:
-                log(INFO, "the handler of %r lost its peer: %s", stream, _first_of(group))
-                return
-            log(INFO, "the handler of %r reached the end of its stream", stream)
-        try:
-            await stream.aclose()
-        except BrokenResourceError as error:
-            log(INFO, "the handler of %r lost its peer: %s", stream, error)
-    finally:
-        stream._driver.abort()
-
-
-def _before_closing(error: BaseException) -> BaseException:
-    """Return what ended an ``async with`` block, if ``error`` only came of closing after it."""
-    lines = dict(walk_tb(error.__traceback__))
-    earlier = error.__context__ if isinstance(error, _ENDINGS) else None
-    while earlier is not None:
-        # An except clause comes below what it catches. Only the exit of a block counts as above.
-        if (at := earlier.__traceback__) and lines.get(at.tb_frame, at.tb_lineno) < at.tb_lineno:
-            return earlier
-        earlier = earlier.__context__
-    return error
-
-
-def _first_of(error: BaseException) -> BaseException:
-    return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
-
-
-def _was_raised_by(stream: RdmaStream, error: BaseException) -> bool:
-    """Say whether ``error`` is an ending that came out of a call on ``stream``.
-
-    The stream's state cannot tell: a handler's own error may come after its peer has closed, and
-    TLS ends or fails on a stream that is healthy. So this looks for the call in the traceback.
-    """
-    if not isinstance(error, _ENDINGS):
-        return False
-    if isinstance(error, WorkError) and stream._qp.state.ended:
-        return True
     connection = stream.extra(RdmaAttribute.connection)
-    for frame, _ in walk_tb(error.__traceback__):
-        callee = frame.f_locals.get("self")
+
+    def is_own(callee: object) -> bool:
         if isinstance(callee, RdmaStream | TLSStream):
             callee = callee.extra(RdmaAttribute.connection, None)
-        if callee is connection:
-            return True
-    return error.__cause__ is not None and _was_raised_by(stream, error.__cause__)
+        return callee is connection
+
+    try:
+        await run_handler(handler, stream, stream._qp, is_own)
+    finally:
+        stream._driver.abort()

@@ -69,7 +69,8 @@ class ConnectionStatistics:
 class Connection(AsyncResource, anyio.TypedAttributeProvider):
     """A reliable connection that adds no bytes of its own, so its peer can be any verbs program.
 
-    Any number of tasks may use it at once. The first request that fails ends it.
+    Any number of tasks may use it at once. The first request that fails ends it. ``async for``
+    yields what :meth:`receive` returns, until the peer has disconnected.
     """
 
     def __init__(
@@ -385,6 +386,15 @@ class Connection(AsyncResource, anyio.TypedAttributeProvider):
                 "pass Options(receive_buffers=N), or post a ReceiveWorkRequest"
             )
         return await self._inbox.receive()
+
+    def __aiter__(self) -> Connection:
+        return self
+
+    async def __anext__(self) -> Message:
+        try:
+            return await self.receive()
+        except anyio.EndOfStream:
+            raise StopAsyncIteration from None
 
     def statistics(self) -> ConnectionStatistics:
         """Return a snapshot of the connection's queues."""

@@ -67,4 +67,4 @@ class Inbox:
         data = b"" if is_write else self._view[start : start + length].tobytes()
         self._post(wr_id)
         qp.poller.watch(qp)
-        return Message(data, immediate, is_write)
+        return Message(data, immediate, is_write, _written=length)

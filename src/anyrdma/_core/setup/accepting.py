@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from logging import INFO, WARNING
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from logging import ERROR, INFO, WARNING
 from typing import TYPE_CHECKING, Any, final
 
 import anyio
-from anyio.abc import AsyncResource
+from anyio.abc import AsyncResource, TaskGroup
 from anyio.lowlevel import checkpoint
 
 from ..._model.addresses import Address
@@ -16,12 +17,13 @@ from ..._util.patience import Countdown
 from ..._util.signals import Signal, WaitingLine
 from ..connections.connection import Connection, new_connection
 from ..connections.queue_pair import ManagedQueuePair
-from ..connections.settings import check_settings
+from ..connections.settings import check_settings, queue_shape
 from ..memory.domain import Domain
 from ..running.reactor import Reactor
 from ..running.runtime import Runtime
 from .connecting import private_bytes, woken_by_closing
 from .listening import ListeningPort, Request
+from .serving import run_handler, serve_each
 
 if TYPE_CHECKING:
     from ..._util.buffers import Buffer
@@ -116,6 +118,10 @@ class IncomingConnection(AsyncResource):
         return f"<IncomingConnection {self._connection._qp.describe()}>"
 
 
+Handler = Callable[[IncomingConnection], Awaitable[object]]
+_Errors = type[Exception] | tuple[type[Exception], ...]
+
+
 @final
 class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
     """Listens for connections. :meth:`Fabric.create_acceptor` makes it.
@@ -148,6 +154,15 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
         self, options: Options | None = None, domain: Domain | None = None
     ) -> IncomingConnection:
         """Wait for a peer's request. The arguments override those of the acceptor."""
+        return await self._next(options, domain, survived=ConnectionResetError)
+
+    async def _next(
+        self,
+        options: Options | None,
+        domain: Domain | None,
+        survived: _Errors,
+    ) -> IncomingConnection:
+        """Turn away any peer whose set-up raises one of ``survived``, and wait for another."""
         listening = self._listening
         self._runtime.warn_of_leaks()
         await checkpoint()
@@ -180,17 +195,39 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
                     domain,
                     peer_private_data=request.private_data,
                 )
-                break
-            except ConnectionResetError as error:
-                listening.log_refusal(INFO, link, error)
-        return IncomingConnection(request, new_connection(qp))
+                return IncomingConnection(request, new_connection(qp))
+            except survived as error:
+                peer_left = isinstance(error, ConnectionResetError)
+                listening.log_refusal(INFO if peer_left else ERROR, link, error)
+
+    async def serve(self, handler: Handler, task_group: TaskGroup | None = None) -> None:
+        """Run ``handler`` in a new task for each peer's request, until the acceptor is closed.
+
+        The handler accepts or rejects. The connection is closed after it: gracefully if it returned
+        or took the last message, and otherwise by aborting. A :exc:`~anyio.BrokenResourceError`,
+        :exc:`WorkError` or :exc:`~anyio.EndOfStream` that the handler's own connection raised is
+        logged and survived, and so is a lack of memory or queues for one more peer. Other
+        exceptions propagate.
+
+        :param task_group: where handlers run, to outlive this call. Without one, this returns
+            once its handlers have.
+        """
+        self._runtime.check_caller()
+        # Options beyond the device would turn every peer away.
+        if not self._listening.closed and (device := self._listening.sole_device) is not None:
+            queue_shape(self._options, device, None)
+        take = partial(self._next_or_stop, (OSError, ValueError))
+        await serve_each(take, partial(_handle, handler), task_group)
 
     def __aiter__(self) -> Acceptor:
         return self
 
     async def __anext__(self) -> IncomingConnection:
+        return await self._next_or_stop(ConnectionResetError)
+
+    async def _next_or_stop(self, survived: _Errors) -> IncomingConnection:
         try:
-            return await self.next_incoming()
+            return await self._next(None, None, survived)
         except anyio.ClosedResourceError:
             if self._listening.closed:
                 raise StopAsyncIteration from None
@@ -213,3 +250,15 @@ class Acceptor(AsyncResource, anyio.TypedAttributeProvider):
         listening = self._listening
         state = "closed" if listening.closed else listening.provider
         return f"<Acceptor on {listening.address} ({state})>"
+
+
+async def _handle(handler: Handler, incoming: IncomingConnection) -> None:
+    connection = incoming.connection
+
+    def is_own(callee: object) -> bool:
+        return callee is incoming or callee is connection
+
+    try:
+        await run_handler(handler, incoming, connection._qp, is_own)
+    finally:
+        connection._abort()
