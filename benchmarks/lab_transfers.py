@@ -143,13 +143,15 @@ async def read_batch() -> AsyncIterator[Work]:
 
 def sides(case: str) -> tuple[AbstractAsyncContextManager[Work], AbstractAsyncContextManager[Work]]:
     """Return the transfer that a case measures, and what it is set beside."""
+    # The cost depends on which pages are adjacent, so no case may change what another draws.
+    shuffled = np.random.default_rng(1).permutation
     if case == "paged":
-        there, here = (CHANCE.permutation(LAYER_PAGES)[: PAGES // LAYERS] for _ in range(2))
+        there, here = (shuffled(LAYER_PAGES)[: PAGES // LAYERS] for _ in range(2))
         return transfers(paged(LAYERS, LAYER_PAGES, there, here)), read_batch()
     if case in ("columns", "columns-adjacent"):
         here = np.arange(PAGES)
         # Pages that are adjacent at both ends are joined into a few long READs.
-        there = CHANCE.permutation(PAGES) if case == "columns" else here
+        there = shuffled(PAGES) if case == "columns" else here
         return transfers(column_half()), transfers(paged(1, PAGES, there, here))
     return transfers(whole(), registered=case == "registered"), tcp()
 

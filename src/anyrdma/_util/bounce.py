@@ -57,6 +57,9 @@ class BounceBuffers(Generic[_R]):
         #: For each region, a bit for each of its cells, and a bit for each that is free.
         self._all: dict[_R, int] = {}
         self._free: dict[_R, int] = {}
+        self._first = first
+        #: The added regions that nobody uses, so that finding them need not visit the others.
+        self._idle: set[_R] = set()
         self.waiting: OrderedDict[Claim[_R], Signal] = OrderedDict()
         self._all[first] = self._free[first] = (1 << size // _CELL) - 1
 
@@ -76,21 +79,26 @@ class BounceBuffers(Generic[_R]):
     def add(self, region: _R, size: int, claim: Claim[_R]) -> None:
         """Add a region, and grant the claim for whose sake it was registered out of turn."""
         self._all[region] = self._free[region] = (1 << size // _CELL) - 1
+        self._idle.add(region)
         self._grant_some(claim)
         self._serve_waiting()
 
     def put_back(self, claim: Claim[_R]) -> None:
         self.waiting.pop(claim, None)
         if claim.cells:
-            self._free[claim.region] |= claim.cells
+            region = claim.region
+            self._free[region] |= claim.cells
             claim.cells = 0
+            if region is not self._first and self._free[region] == self._all[region]:
+                self._idle.add(region)
         self._serve_waiting()
 
     def remove_idle(self, keep: int) -> list[_R]:
         """Return the added regions that nobody uses, but for the ``keep`` largest of them."""
-        added = list(self._all)[1:]
-        idle = [region for region in added if self._free[region] == self._all[region]]
-        idle = sorted(idle, key=self._all.__getitem__, reverse=True)[keep:]
+        if len(self._idle) <= keep:
+            return []
+        idle = sorted(self._idle, key=self._all.__getitem__, reverse=True)[keep:]
+        self._idle.difference_update(idle)
         for region in idle:
             del self._all[region], self._free[region]
         return idle
@@ -119,5 +127,7 @@ class BounceBuffers(Generic[_R]):
                 claim.region, claim.offset, claim.length = region, first * _CELL, length
                 claim.cells = ((1 << count) - 1) << first
                 self._free[region] = free ^ claim.cells
+                if count:
+                    self._idle.discard(region)
                 return True
         return False

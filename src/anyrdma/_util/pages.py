@@ -40,7 +40,7 @@ class Paging(abc.ABC):
 
     def narrow(self, arrays: Arrays, position: int) -> None:
         whole, view, latest = arrays.specs[position], arrays.views.get(position), self._latest
-        if latest is None or whole is not latest[0] or view != latest[1]:
+        if latest is None or whole != latest[0] or view != latest[1]:
             name, dtype, shape, _, itemsize, _ = whole
             if (key := (shape, itemsize, view)) not in self._known:
                 try:

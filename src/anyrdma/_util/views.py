@@ -117,6 +117,13 @@ def layout_of(
     return Layout(offset, pages, tuple(grid), run, run * math.prod([count for count, _ in grid]))
 
 
+def shortest_run(one: Layout | None, other: Layout | None) -> int:
+    """Return the shorter of two layouts' runs, or zero if both are plain."""
+    if one is None:
+        return 0 if other is None else other.run
+    return one.run if other is None or one.run < other.run else other.run
+
+
 def offset_of(layout: Layout | None, start: int, length: int) -> int | None:
     """Return where some bytes of the row are in the buffer, unless they are scattered."""
     if layout is None:

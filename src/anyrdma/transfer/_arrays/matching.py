@@ -62,8 +62,10 @@ def match(
             selection = chosen[position] if chosen else None
             # The layers of a model or a cache are mostly alike, and share a route.
             key = (
-                *(spec.shape, spec.itemsize, _identity(view), id(selection)),
-                *(own.shape, own.itemsize, _identity(own_view), buffer.view is None),
+                (spec.shape, spec.itemsize, view and (view[:2], id(view.pages))),
+                (own.shape, own.itemsize, own_view and (own_view[:2], id(own_view.pages))),
+                id(selection),
+                buffer.view is None,
             )
             if (route := known.get(key)) is None:
                 part = part_of(spec.shape, selection)
@@ -98,10 +100,6 @@ def parts_in(offer: OfferBody, select: Any) -> list[Part]:
                 raise type(error)(f"{where} {error}") from None
         parts.append(known[key])
     return parts
-
-
-def _identity(view: View | None) -> Hashable:
-    return view and (view.offset, view.strides, id(view.pages))
 
 
 def _frozen(layout: Layout | None) -> Hashable:

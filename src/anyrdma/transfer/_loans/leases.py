@@ -83,24 +83,25 @@ class Lease:
         for number, start, length in spans:
             buffer, pin = buffers[number], pins[number] if use_pins else None
             layout, fits = layout_of(number), length
-            # A cast's spans count the source's bytes, which have no place in its layout.
-            offset = None if number in casts else offset_of(layout, start, length)
-            if number in casts or (layout and has_short_runs(layout)):
+            must_copy = False
+            if number in casts or (layout and layout.grid and has_short_runs(layout)):
                 if buffer.view is not None:
-                    pin = offset = None
+                    pin, must_copy = None, True
                 elif layout is not None:
                     fits = min(length, layout.run * _MOST_SHORT_RUNS)
             region = pin and (pin.regions.get(name) or await self._extend(pin))
             # A device may have pinned it only for reading, at the request of any task.
             if pin and region and (pin.writable or not self._incoming):
                 places.append((region, buffer.address - pin.start, False))
-            elif offset is None and buffer.view is None:
+            elif buffer.view is None and offset_of(layout, start, length) is None:
                 region = await self._register(buffer, 0, buffer.size)
                 assert region is not None
                 places.append((region, 0, False))
             elif (
-                offset is not None
+                # A cast's spans count the source's bytes, which have no place in its layout.
+                not must_copy
                 and should_pin(buffer.view, length)
+                and (offset := offset_of(layout, start, length)) is not None
                 and (region := await self._register(buffer, offset, length))
             ):
                 places.append((region, 0, True))

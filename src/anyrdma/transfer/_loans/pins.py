@@ -121,10 +121,10 @@ class Pins:
         return found, held
 
     def _find(self, buffer: Buffer, writing: bool) -> Pin | None:
-        start = buffer.address
-        end, least = start + buffer.size, buffer.size.bit_length()
+        start, size = buffer.address, buffer.size
+        end = start + size
         for level, cells in self._levels.items():
-            if level >= least:
+            if not size >> level:
                 for cell in start >> level, (start >> level) - 1:
                     for pin in cells.get(cell, ()):
                         if pin.start <= start and end <= pin.end and (pin.writable or not writing):

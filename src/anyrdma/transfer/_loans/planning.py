@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from operator import sub
 from typing import Any, TypeAlias
 
 from ... import Batch, Connection, MemoryRegion, ReadWorkRequest, RemoteMemoryRegion
-from ..._util.views import Layout, offset_of, starts_in
+from ..._util.views import Layout, offset_of, shortest_run, starts_in
 from .._protocol.spans import Place, Span
 
 #: A READ cannot be recalled, so this is what a cancelled transfer may have to wait for.
@@ -51,10 +52,11 @@ class Planner:
             base -= start if packed else 0
             remote_base -= start if remote_packed else 0
             # One end's run is a whole number of the other's. The shorter serves as a page.
-            page = min([layout.run for layout in (here, there) if layout], default=0)
+            page = shortest_run(here, there)
             is_whole = page and not (start % page or length % page) and page <= _LONGEST_READ
             for at, size in ((start, length),) if is_whole else _page_aligned(start, length, page):
-                offset, address = offset_of(here, at, size), offset_of(there, at, size)
+                offset = offset_of(here, at, size)
+                address = None if offset is None else offset_of(there, at, size)
                 if offset is None or address is None:
                     runs = self._runs(here, there, at // page, size // page, page)
                     at_here = base + (0 if here else at)
@@ -108,6 +110,22 @@ def _page_aligned(start: int, length: int, page: int) -> Iterator[tuple[int, int
 
 
 def _merge(offsets: Sequence[int], remote_offsets: Sequence[int], page: int) -> _Runs:
+    # Most lists of pages have none to join, and looking for one takes no loop in Python.
+    steps = [map(sub, each[1:], each) for each in (offsets, remote_offsets)]
+    if (page, page) in zip(*steps, strict=True):
+        runs = _join(offsets, remote_offsets, page)
+    else:
+        runs = {page: (array("Q", offsets), array("Q", remote_offsets))}
+    # A batch is made faster from NumPy's arrays, though not by enough to be worth importing it.
+    # The function may be missing while another thread is part way through that import.
+    if asarray := getattr(sys.modules.get("numpy"), "asarray", None):
+        for length, (here, there) in runs.items():
+            if len(here) >= _SHORTEST_BATCH:
+                runs[length] = asarray(here), asarray(there)
+    return runs
+
+
+def _join(offsets: Sequence[int], remote_offsets: Sequence[int], page: int) -> _Runs:
     runs: _Runs = {}
     first, remote_first, length = offsets[0], remote_offsets[0], 0
     # The extra pair of offsets continues no run, and so flushes the last one.
@@ -121,12 +139,6 @@ def _merge(offsets: Sequence[int], remote_offsets: Sequence[int], page: int) -> 
         here.append(first)
         there.append(remote_first)
         first, remote_first, length = offset, remote, page
-    # A batch is made faster from NumPy's arrays, though not by enough to be worth importing it.
-    # The function may be missing while another thread is part way through that import.
-    if asarray := getattr(sys.modules.get("numpy"), "asarray", None):
-        for length, (here, there) in runs.items():
-            if len(here) >= _SHORTEST_BATCH:
-                runs[length] = asarray(here), asarray(there)
     return runs
 
 

@@ -17,7 +17,7 @@ from ... import Connection, MemoryRegion, RdmaError
 from ..._util.layout import Arrays
 from ..._util.scopes import open_task_group
 from ..._util.tensors import check_in_place
-from ..._util.views import Layout
+from ..._util.views import Layout, shortest_run
 from .._arrays.matching import Match
 from .._protocol import wire
 from .._protocol.offers import OfferBody, encode_select
@@ -111,15 +111,14 @@ def _spans_of(offer: OfferBody, match: Match) -> list[Span]:
     for number in match.numbers:
         if number in match.repeats:
             continue
-        if (route := match.routes.get(number)) is None:
-            run = size = offer.specs[number].nbytes
-        else:
-            size = route.nbytes
+        route = match.routes.get(number)
+        run = size = offer.specs[number].nbytes if route is None else route.nbytes
+        if route is not None and not offer.homes:
             # The runs of a cast's target count other bytes, and are filled by copying anyway.
             target = None if number in match.casts else route.target
-            run = min([each.run for each in (route.source, target) if each], default=size)
+            run = shortest_run(route.source, target)
         # A span that is one long run can be pinned where it lies.
-        if size > run >= _SHORT_PIECE and not offer.homes:
+        if size > run >= _SHORT_PIECE:
             spans += [(number, start, run) for start in range(0, size, run)]
         elif size:
             spans.append((number, 0, size))
