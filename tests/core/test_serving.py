@@ -4,7 +4,7 @@ import dataclasses
 import errno
 import logging
 import pickle
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 import pytest
@@ -117,7 +117,9 @@ async def test_a_peer_that_fails_its_handler_harms_no_other(serving, call, caplo
 
     async with serving(handler) as connect, await connect() as good:
         async with await connect(b"bad") as bad:
-            await bad.send(b"go")
+            # The handler's READ may end the connection before this SEND is acknowledged.
+            with suppress(anyrdma.WorkError):
+                await bad.send(b"go")
             if call == "read_into":
                 await bad.wait_closed()
         await ended.wait()
