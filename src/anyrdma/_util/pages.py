@@ -6,7 +6,8 @@ import abc
 import math
 from array import array
 from collections.abc import Mapping, Set
-from operator import index
+from itertools import repeat
+from operator import index, mul
 from typing import Any
 
 from .layout import Arrays, Spec, label
@@ -83,7 +84,7 @@ class ByteRanges(Paging):
             raise ValueError(f"has elements of {itemsize} bytes, which these pages would split")
         self._check_count(max(0, (whole.nbytes - page_bytes) // stride + 1))
         if self._offsets is None:
-            self._offsets = array("Q", [each * stride for each in self._numbers])
+            self._offsets = array("Q", map(mul, self._numbers, repeat(stride)))
         return (len(self._offsets), page_bytes // itemsize), View(0, (0, itemsize), self._offsets)
 
     def __str__(self) -> str:
