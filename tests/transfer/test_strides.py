@@ -254,7 +254,7 @@ async def test_destinations_may_interleave_and_tied_ones_move_once(agents):
     assert sum(counts) == 2 * one.nbytes
 
 
-async def test_views_of_one_buffer_are_filled_or_refused(agents, target):
+async def test_views_of_one_buffer_are_filled_or_refused(agents):
     source, rng, outcomes = numbered(4, 6), random.Random(0), set()
     parts = [
         *(numpy.s_[:2], numpy.s_[2:], numpy.s_[1:3], numpy.s_[::2], numpy.s_[::-2]),
@@ -265,7 +265,7 @@ async def test_views_of_one_buffer_are_filled_or_refused(agents, target):
         return [Pages.of(array, each) if type(each) is list else array[each] for each in chosen]
 
     async with agents() as ends:
-        for _ in range(12 if target.slow else CASES):
+        for _ in range(CASES):
             theirs, memory = rng.choices(parts, k=2), numpy.zeros_like(source)
             ours = theirs if rng.random() < 0.3 else rng.choices(parts, k=2)
             async with ends.offered(views(source, theirs)) as (offer, _), offer:
