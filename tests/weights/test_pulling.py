@@ -4,69 +4,19 @@ import itertools
 import random
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from unittest.mock import Mock
 
 import anyio
 import numpy as np
 import pytest
 from group_helpers import until
+from weights_helpers import blank, model, part, publish, rows, same
 
 from anyrdma import weights
 from anyrdma.weights import Shard
+from anyrdma.weights._planning import plan
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def cluster(target):
-    """``async with cluster(n) as (publishers, subscribe)``."""
-    keywords = {"provider": target.provider, "spin": 0}
-
-    @asynccontextmanager
-    async def open_cluster(count):
-        async with AsyncExitStack() as stack:
-            opening = partial(weights.open_publisher, target.host, **keywords)
-            publishers = [await stack.enter_async_context(opening()) for _ in range(count)]
-
-            def subscribe(*others):
-                ports = [each.port for each in (*publishers, *others)]
-                return weights.open_subscriber([(target.host, port) for port in ports], **keywords)
-
-            yield publishers, subscribe
-
-    return open_cluster
-
-
-def model(version):
-    chance = np.random.default_rng(version)
-    shapes = {"embed": (7, 6), "q": (4, 6), "k": (2, 6), "v": (2, 6), "norm": (1,), "scale": ()}
-    return {name: np.array(chance.random(shape), "f4") for name, shape in shapes.items()}
-
-
-def part(array, rank, size, axis=0):
-    """Cut as PyTorch does, which leaves the last shards short or empty."""
-    if array.ndim <= axis:
-        return array
-    step = -(-array.shape[axis] // size)
-    start = min(rank * step, array.shape[axis])
-    offset = [start * (each == axis) for each in range(array.ndim)]
-    return Shard(array[(slice(None),) * axis + (slice(start, start + step),)], array.shape, offset)
-
-
-def rows(version, rank, size):
-    return {name: part(array, rank, size) for name, array in model(version).items()}
-
-
-def blank(dtype="f4"):
-    return {name: np.full(array.shape, -1, dtype) for name, array in model(0).items()}
-
-
-def same(one, other):
-    return one.keys() == other.keys() and all(np.array_equal(one[n], other[n]) for n in one)
-
-
-async def publish(publishers, version, **keywords):
-    for rank, publisher in enumerate(publishers):
-        await publisher.publish(rows(version, rank, len(publishers)), version, **keywords)
 
 
 async def test_rows_become_columns_over_several_versions(cluster):
@@ -241,3 +191,34 @@ async def test_a_mistake_names_the_tensor_and_moves_nothing(cluster, wrong, erro
         whole = blank()
         assert await subscriber.pull_into(whole) == 1
         assert same(whole, model(1))
+
+
+@pytest.mark.host
+async def test_a_rounded_copy_does_not_stand_in_for_a_part_of_an_exact_one(cluster):
+    async with cluster(2) as ((trainer, replica), subscribe), subscribe() as subscriber:
+        await trainer.publish(rows(1, 0, 2), 1)
+        await replica.publish(model(1), 1, dtype="float16")
+        with pytest.raises(ValueError, match=r"\[4:7, 0:6\] of 'embed' in 32 bits"):
+            await subscriber.pull_into(blank())
+        await subscriber.pull_into(whole := blank("f2"))
+    assert same(whole, {name: each.astype("f2") for name, each in model(1).items()})
+
+
+async def test_a_cold_start_from_a_mapped_file(cluster, tmp_path):
+    np.save(tmp_path / "embed.npy", embed := model(1)["embed"])
+    own, counts = np.zeros((7, 3), "f8"), []
+    async with cluster(1) as ((publisher,), subscribe), subscribe() as subscriber:
+        await publisher.publish({"embed": np.load(tmp_path / "embed.npy", "r")}, 0, snapshot=False)
+        await subscriber.pull_into({"embed": Shard(own, (7, 6), (0, 3))}, progress=counts.append)
+    assert np.array_equal(own, embed[:, 3:])
+    assert sum(counts) == own.nbytes
+
+
+@pytest.mark.host
+async def test_later_versions_reuse_the_plan(cluster, monkeypatch):
+    monkeypatch.setattr("anyrdma.weights._sources.plan", planner := Mock(wraps=plan))
+    async with cluster(2) as (publishers, subscribe), subscribe() as subscriber:
+        for version in range(3):
+            await publish(publishers, version)
+            assert await subscriber.pull_into(blank()) == version
+    assert planner.call_count == 1

@@ -64,7 +64,7 @@ class BlockingSubscriber(_OnItsOwnThread[Subscriber]):
 
     @property
     def version(self) -> int | None:
-        """The version that the latest pull has got, or that :meth:`pull` is yielding."""
+        """See :attr:`Subscriber.version`."""
         return self._inner.version
 
     def pull_into(

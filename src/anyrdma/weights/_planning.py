@@ -20,24 +20,25 @@ _Bounds = tuple[Shape, Shape]
 class Manifest:
     """What one source has."""
 
-    def __init__(self, names: Sequence[str], boxes: Sequence[Box], ties: dict[str, str]) -> None:
-        numbers: dict[Box, int] = {}
+    def __init__(self, numbers: dict[str, int], boxes: list[Box], ties: dict[str, str]) -> None:
         #: By name, the number of its box among the distinct ones.
-        self.numbers = {
-            name: numbers.setdefault(box, len(numbers))
-            for name, box in zip(names, boxes, strict=True)
-        }
-        self.boxes = list(numbers)
+        self.numbers = numbers
+        self.boxes = boxes
         #: For each name that is tied to an earlier one, the first.
         self.ties = ties
+
+    @classmethod
+    def of(cls, names: Sequence[str], boxes: Sequence[Box], ties: dict[str, str]) -> Self:
+        distinct: dict[Box, int] = {}
+        numbers = [distinct.setdefault(box, len(distinct)) for box in boxes]
+        return cls(dict(zip(names, numbers, strict=True)), list(distinct), ties)
 
     def to_data(self) -> dict[str, Any]:
         return {"boxes": self.boxes, "numbers": self.numbers, "ties": self.ties}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        boxes, numbers = [Box(*fields) for fields in data["boxes"]], data["numbers"]
-        return cls(list(numbers), [boxes[number] for number in numbers.values()], data["ties"])
+        return cls(data["numbers"], [Box(*fields) for fields in data["boxes"]], data["ties"])
 
 
 class Need(NamedTuple):
@@ -160,7 +161,9 @@ def _solve(name: str, need: Box, held: dict[int, Box]) -> tuple[list[list[Piece]
         left = still_left
     if left and not having_all:
         where = ", ".join(f"{start}:{end}" for start, end in zip(*left[0], strict=True))
-        return [], f"no source has [{where}] of {name!r}"
+        is_mixed = any(box.itemsize < widest for box in held.values())
+        precision = f" in {8 * widest} bits, as one has another part" if is_mixed else ""
+        return [], f"no source has [{where}] of {name!r}{precision}"
     for rest in left:
         choose(rest, having_all)
     return choices, None

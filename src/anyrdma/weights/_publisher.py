@@ -167,7 +167,7 @@ class Publisher:
             for box, spec in zip(shards.boxes, arrays.specs, strict=True)
         ]
         ties = {names[position]: names[first] for position, first in shards.ties.items()}
-        manifest = Manifest(names, boxes, ties).to_data()
+        manifest = Manifest.of(names, boxes, ties).to_data()
         slot.publication = await self._agent.publish(publication_of(version), arrays)
         number = max(self._manifests, default=0)
         slot.manifest = number + (manifest != self._manifests.get(number))

@@ -53,6 +53,7 @@ class Pull:
         #: What has been read of the chosen version: the numbers of needs, and boxes within them.
         self._done: set[object] = set()
         self.choice: Choice | None = None
+        self.has_written = False
 
     @property
     def awaited(self) -> str:
@@ -98,6 +99,7 @@ class Pull:
                 errors.append(error)
                 watching.cancel_scope.cancel()
 
+        self.has_written = True
         mark_written(arrays.tensors)
         try:
             async with open_task_group() as watching:
@@ -143,7 +145,9 @@ class Pull:
             moved, reading.idle = moved + size, 0
             self._report(kept * moved // total - kept * (moved - size) // total)
 
-        assert source.peer is not None
+        # Between two batches of a pull(), another pull may have found the source gone.
+        if source.peer is None:
+            return False
         select = {name: piece.select for name, (_, piece) in reading.pieces.items()}
         reading.idle = 0
         try:

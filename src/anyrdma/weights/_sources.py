@@ -41,7 +41,7 @@ class Source:
         self.latest: Manifest | None = None
         #: The rest is about the present search.
         self.versions: dict[int, Manifest] = {}
-        self.is_heard = self.was_silent = False
+        self.is_heard = False
         self.error: Exception | None = None
 
     def __str__(self) -> str:
@@ -94,8 +94,6 @@ class Sources:
             except Exception as error:
                 outcome = error
             followers.cancel_scope.cancel()
-        for source in self.all:
-            source.was_silent = not source.is_heard
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -103,7 +101,7 @@ class Sources:
     async def _wait_for_choice(self, wish: Wish) -> Choice:
         self._note_wait(wish, None)
         with anyio.move_on_after(_GRACE):
-            while not all(source.is_heard or source.was_silent for source in self.all):
+            while not all(source.is_heard for source in self.all):
                 await self._changes.wait()
         since, has_warned = anyio.current_time(), False
         while (choice := self._choose(wish)) is None:

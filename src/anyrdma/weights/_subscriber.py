@@ -40,7 +40,8 @@ class Subscriber:
         self._agent = agent
         self._sources = sources
         self._guard = anyio.ResourceGuard("pulling from")
-        #: The version that the latest pull has got, or that :meth:`pull` is yielding.
+        #: The version that the latest pull has got, or that :meth:`pull` is yielding. It is None
+        #: at first, and after a :meth:`pull_into` that has failed and may have left a mixture.
         self.version: int | None = None
 
     async def pull_into(
@@ -77,6 +78,10 @@ class Subscriber:
                     else:
                         self.version = await pull.fill(wish, shards.arrays, positions)
                     return self.version
+            except BaseException:
+                if pull.has_written and not atomic:
+                    self.version = None
+                raise
             finally:
                 await self._sources.hold(None)
 
