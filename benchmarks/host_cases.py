@@ -14,6 +14,7 @@ from host_isolation import Isolated
 from host_transfer import Anyrdma, Layout, Mooncake, Nixl
 from host_trial import Fastest, Side, Trial
 from host_waking import SleepingReader
+from host_weights import HALF_OF_THE_BYTES, Given, OneCopy, Planning, Sync
 from host_workloads import MIB, PAGE
 
 BACKENDS = ("asyncio", "trio")
@@ -183,4 +184,42 @@ CASES = {
     **transfer_cases("pages", "a transfer of 1,024 scattered pages", Layout(PAGE, 1024, 4096), 1.0),
     "broadcast-pages": broadcast_case(320_000),
     "broadcast-million": broadcast_case(1_000_000),
+    "weights": Case(
+        {"publishing 269 MB of weights": "ms", "pulling 269 MB of weights": "ms"},
+        Sync("time"),
+        OneCopy(),
+        "one copy",
+    ),
+    "weights-bytes": Case(
+        {"moved for half of the columns": "MB"},
+        Isolated(Sync("bytes", trainers=16, replicas=2)),
+        Given(HALF_OF_THE_BYTES / 1e6),
+        "those kept",
+        target=1.05,
+        timed=False,
+    ),
+    "weights-memory": Case(
+        {"memory for a pull that casts": "MiB"},
+        Sync("memory", trainers=16, replicas=2, dtype="float32"),
+        Given(64),
+        "the limit",
+        target=1.0,
+        timed=False,
+    ),
+    "weights-plan": Case(
+        {"planning 1,000 tensors from 64 sources": "CPU ms"},
+        Planning(1000),
+        Given(100),
+        "the limit",
+        target=1.0,
+        backends=("asyncio",),
+    ),
+    "weights-scale": Case(
+        {"planning 10,000 tensors": "CPU ms"},
+        Planning(10_000),
+        Planning(1000),
+        "1,000 tensors",
+        target=12.0,
+        backends=("asyncio",),
+    ),
 }

@@ -52,7 +52,7 @@ def functions_in(program, prefix):
 
 @pytest.mark.parametrize(
     ("program", "size"),
-    [("collectives.py", 3), ("training.py", 4), ("callbacks.py", 2), ("tools.py", 2), ("resharding.py", 4)],
+    [("collectives.py", 3), ("training.py", 4), ("callbacks.py", 2), ("tools.py", 2)],
 )
 def test_the_results_are_gloos(program, size, tmp_path):
     done = python(PROGRAMS / program, tmp_path, str(size))

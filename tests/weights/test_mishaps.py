@@ -52,7 +52,9 @@ class Job(ExitStack):
         self.host, self.provider = target.host, target.provider
 
     def publisher(self):
-        return self.enter_context(weights.open_blocking_publisher(self.host, provider=self.provider))
+        return self.enter_context(
+            weights.open_blocking_publisher(self.host, provider=self.provider)
+        )
 
     def subscriber(self, *ports):
         sources = [(self.host, port) for port in ports]

@@ -2,7 +2,6 @@
 
 import itertools
 import random
-from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from unittest.mock import Mock
 

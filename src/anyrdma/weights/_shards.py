@@ -138,7 +138,9 @@ def _from_dtensor(name: str, tensor: Any) -> Shard:
             ]
             if splits != math.prod(map(mesh.size, later)):
                 raise ValueError(f"{name!r} is sharded in stripes; redistribute it to Shard first")
-    local = tensor.detach().to_local()
+    # detach() would do as well, but a DTensor's raises in inference mode.
+    with sys.modules["torch"].no_grad():
+        local = tensor.to_local()
     if not local.numel():
         return Shard(local.new_empty((0,) * max(tensor.ndim, 1)), tensor.shape, (0,) * tensor.ndim)
     # This is how PyTorch's checkpoints ask a tensor where its part is.

@@ -85,10 +85,19 @@ class Sources:
             source.versions, source.error = {}, given_up.get(source)
             source.is_heard = source in given_up
         outcome: Choice | Exception
+
+        async def follow(source: Source) -> None:
+            nonlocal outcome
+            try:
+                await self._follow(source, wish)
+            except anyio.ClosedResourceError:
+                outcome = anyio.ClosedResourceError("the subscriber has been closed")
+                followers.cancel_scope.cancel()
+
         async with open_task_group() as followers:
             for source in self.all:
                 if source not in given_up:
-                    followers.start_soon(self._follow, source, wish)
+                    followers.start_soon(follow, source)
             try:
                 outcome = await self._wait_for_choice(wish)
             except Exception as error:

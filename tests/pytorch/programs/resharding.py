@@ -84,9 +84,9 @@ def check_fsdp_over_tensor_parallelism_at_either_end(_):
 
 
 def check_a_model_that_only_infers_is_filled(_):
-    source = fully_shard(new_model(1, 5), mesh=init_device_mesh("cpu", (4,)))
+    source = fully_shard(new_model(1, 5), mesh=init_device_mesh("cpu", (4,))).state_dict()
     with both_ends() as (publisher, subscriber), torch.inference_mode():
-        publisher.publish(source.state_dict(), 1)
+        publisher.publish(source, 1)
         for atomic in False, True:
             own = new_model(2, 5)
             subscriber.pull_into(own.state_dict(), atomic=atomic)

@@ -53,7 +53,9 @@ def record(version):
     for name, tensor in model.named_parameters():
         whole, dim = tensor.detach().bfloat16().full_tensor(), cut_of(name)
         if dist.get_rank() == 0:
-            digests[name] = [digest(whole)] * TP if dim is None else [*map(digest, whole.chunk(TP, dim))]
+            digests[name] = (
+                [digest(whole)] * TP if dim is None else [*map(digest, whole.chunk(TP, dim))]
+            )
     if digests:
         (SCRATCH / f"{version}.json").write_text(json.dumps(digests))
 
