@@ -203,8 +203,11 @@ def torch(session: nox.Session) -> None:
     # Files that are named are checked in spite of mypy's `exclude`.
     session.run("mypy", *Path("src/anyrdma/torch").glob("*.py"), "examples/torch_ddp.py")
     # The tests run offline. Where the hub cannot be reached, the one that needs this is skipped.
-    model = "HuggingFaceTB/SmolLM2-135M-Instruct", "config.json", "model.safetensors"
-    session.run("hf", "download", *model, success_codes=[0, 1])
+    download = (
+        "from huggingface_hub import snapshot_download; snapshot_download("
+        "'HuggingFaceTB/SmolLM2-135M-Instruct', allow_patterns=['config.json', '*.safetensors'])"
+    )
+    session.run("python", "-c", download, success_codes=[0, 1])
     session.run("pytest", "--form=compiled", "tests/pytorch", *session.posargs)
 
 

@@ -45,7 +45,17 @@ html_copy_source = False
 ROOT = Path(__file__).parent.parent
 PUBLIC_MODULES = [
     importlib.import_module(f"anyrdma{suffix}")
-    for suffix in ("", ".testing", ".lowlevel", ".asyncio", ".grpc", ".http", ".dask", ".transfer")
+    for suffix in (
+        "",
+        ".testing",
+        ".lowlevel",
+        ".asyncio",
+        ".grpc",
+        ".http",
+        ".dask",
+        ".transfer",
+        ".weights",
+    )
 ]
 
 

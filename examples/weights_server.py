@@ -6,6 +6,7 @@
 
 The server maps the file, registers it once, and tells each client where the arrays are. The rest is
 READs, which run none of the server's code. Whoever can connect can read the whole file.
+This shows work requests. To load a model, anyrdma.weights does more, and asks for a secret.
 """
 
 import argparse

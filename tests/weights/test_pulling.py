@@ -159,6 +159,9 @@ async def test_a_lost_source_is_made_up_for_or_its_tensor_named(cluster, target)
                 anyio.BrokenResourceError, match=rf"\[4:7, 0:6\] of 'embed'.*{lost.port}"
             ):
                 await late.pull_into(whole, newer_than=1)
+    async with cluster(0) as (_, subscribe), subscribe(lost) as alone:
+        with pytest.raises(anyio.BrokenResourceError, match=f"no source is left.*{lost.port}"):
+            await anext(alone.pull())
 
 
 @pytest.mark.parametrize(

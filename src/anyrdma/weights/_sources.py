@@ -159,7 +159,7 @@ class Sources:
         if wish.only is not None:
             gap = f"the pull can no longer wait for {problem or f'version {wish.only}'}"
         elif needs is None:
-            if any(source.latest is None for source in lost):
+            if live and any(source.latest is None for source in lost):
                 gap = (
                     "a source has never said which tensors it has, so pass names= to do without it"
                 )

@@ -139,7 +139,7 @@ def replica(rank):
                 stage.wait()
             kept = sum(parts[name].nbytes for name in digests_of(LAST))
             assert subscriber.statistics().bytes_read == LAST * kept
-            with pytest.raises(anyio.BrokenResourceError, match="of 'model.embed_tokens.weight'"):
+            with pytest.raises(anyio.BrokenResourceError, match=r"of 'model\.embed_tokens"):
                 subscriber.pull_into(own, newer_than=LAST)
             verify(parts, LAST, rank)
         is_over.wait()
