@@ -30,8 +30,8 @@ class Shard:
     def __init__(self, local: Any, shape: Iterable[int], offset: Iterable[int]) -> None:
         self.local = local
         try:
-            self.shape: Shape = tuple(map(index, shape))
-            self.offset: Shape = tuple(map(index, offset))
+            self.shape: tuple[int, ...] = tuple(map(index, shape))
+            self.offset: tuple[int, ...] = tuple(map(index, offset))
         except TypeError as error:
             raise TypeError(
                 f"a shard's shape and offset are sequences of integers: {error}"
