@@ -21,6 +21,14 @@ ALLOWED = {
     "asyncio": {"_FlowControlMixin", "_SendfileMode", "_log_destroy_pending"},
     # PyTorch has no public way to keep a storage's memory allocated through a resize.
     "_util": {"_swap_data_ptr_"},
+    "torch": {
+        # PyTorch's own back ends are installed, and learn their timeout, through these.
+        *("torch._C._distributed_c10d", "_register_backend", "_set_default_backend", "_timeout"),
+        # Functional collectives wait only for work that is registered in this way.
+        *("_allow_inflight_collective_as_graph_input", "_c10d_functional", "_register_work"),
+        # PyTorch does not tell a back end of a device map, or that a callback is its caller.
+        "_getframe",
+    },
 }
 
 
