@@ -45,9 +45,6 @@ class _Strict(logging.Handler):
         raise AssertionError(self.format(record))
 
 
-logging.getLogger("anyrdma.grpc").addHandler(_Strict(logging.ERROR))
-
-
 def run(main: Callable[[], Awaitable[None]]) -> None:
     """Time jumps whenever all tasks wait, so a hang is an error at once."""
 
@@ -55,7 +52,13 @@ def run(main: Callable[[], Awaitable[None]]) -> None:
         with anyio.fail_after(1e6):
             await main()
 
-    trio.run(bounded, clock=trio.testing.MockClock(autojump_threshold=0))
+    # The suite imports this module, and its other tests log errors on purpose.
+    logger, handler = logging.getLogger("anyrdma.grpc"), _Strict(logging.ERROR)
+    logger.addHandler(handler)
+    try:
+        trio.run(bounded, clock=trio.testing.MockClock(autojump_threshold=0))
+    finally:
+        logger.removeHandler(handler)
 
 
 def _frame(kind: int, flags: int, stream_id: int, body: bytes) -> bytes:
