@@ -1,6 +1,7 @@
 """Strides, selections, casts and pages, against NumPy's indexing."""
 
 import random
+import sys
 from functools import partial
 
 import numpy
@@ -335,3 +336,14 @@ async def test_what_is_not_data_is_refused_by_name(agents):
             await ends.sender.send(b"", endless)
         await ends.sender.send(b"first")
         assert (await ends.receiver.receive()).header == b"first"
+
+
+@pytest.mark.parametrize("select", [numpy.s_[::2], numpy.s_[1:, ::-2, 1:3], numpy.s_[..., ::3]])
+async def test_a_sender_needs_no_numpy_whatever_is_selected(agents, monkeypatch, select):
+    source = numbered(3, 4, 5, dtype="u1")
+    lent, destination = memoryview(source), numpy.zeros_like(source[select], order="C")
+    async with agents() as ends:
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, "numpy", None)
+            await ends.move(lent, memoryview(destination), select=select)
+    assert numpy.array_equal(destination, source[select])

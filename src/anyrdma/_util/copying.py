@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from .layout import Spec
-from .views import Layout, blocks_in
+from .views import Dimensions, Layout, blocks_in
 
 
 def copy(
@@ -15,20 +16,35 @@ def copy(
     """Fill ``packed`` with a layout's bytes from ``start`` on, or with ``unpack`` the reverse."""
     at = 0
     for offset, grid, run in blocks_in(layout, start, len(packed)):
-        if grid:
-            import numpy
-
+        if grid and (numpy := _numpy()):
             shape, strides = zip(*grid, strict=True)
             spread = numpy.ndarray(shape, f"V{run}", memory, offset, strides)
             dense = numpy.ndarray(shape, spread.dtype, packed, at)
             numpy.copyto(*((spread, dense) if unpack else (dense, spread)))
             at += dense.nbytes
             continue
-        if unpack:
-            memory[offset : offset + run] = packed[at : at + run]
-        else:
-            packed[at : at + run] = memory[offset : offset + run]
-        at += run
+        for each in _runs_in(offset, grid) if grid else (offset,):
+            if unpack:
+                memory[each : each + run] = packed[at : at + run]
+            else:
+                packed[at : at + run] = memory[each : each + run]
+            at += run
+
+
+def _numpy() -> Any:
+    """Return NumPy, or None. A peer may select short runs from a sender that does not have it."""
+    try:
+        import numpy
+    except ModuleNotFoundError:
+        return None
+    return numpy
+
+
+def _runs_in(offset: int, grid: Dimensions) -> Iterator[int]:
+    (count, stride), inner = grid[0], grid[1:]
+    for index in range(count):
+        start = offset + index * stride
+        yield from _runs_in(start, inner) if inner else (start,)
 
 
 class Cast:
