@@ -4,10 +4,11 @@ import random
 import sys
 from functools import partial
 
+import anyio
 import numpy
 import pytest
 from stand_in_gpu import StreamedArray, StreamedTensor, gpu, libcuda  # noqa: F401
-from transfer_helpers import KIB, noise
+from transfer_helpers import KIB, noise, started
 
 from anyrdma.transfer import Pages
 from anyrdma.transfer._loans import leases, reading
@@ -347,3 +348,19 @@ async def test_a_sender_needs_no_numpy_whatever_is_selected(agents, monkeypatch,
             patch.setitem(sys.modules, "numpy", None)
             await ends.move(lent, memoryview(destination), select=select)
     assert numpy.array_equal(destination, source[select])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("are_paths", [False, True])
+async def test_keys_that_would_take_quadratic_time_are_refused(agents, are_paths):
+    tree = {each * sys.hash_info.modulus: None for each in range(65)}
+    if are_paths:
+        tree = b""
+        for _ in range(7):
+            tree = {-1: tree, -2: tree}  # These two have the same hash.
+    async with agents() as ends:
+        usual = {(each, -each): each / 2 for each in range(1000)}
+        assert await ends.move(usual) == usual
+        async with started(ends.sender.send, b"", tree):
+            with pytest.raises(anyio.BrokenResourceError, match="same hash"):
+                await ends.receiver.receive()

@@ -8,12 +8,14 @@ part. A part that has no array in it is a *value*, and is handled as a whole.
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from typing import Any, Final, TypeAlias
 
 Path: TypeAlias = tuple[Any, ...]
 
 DEEPEST: Final = 32
+_MOST_COLLISIONS = 64
 SCALARS: Final = (bool, int, float, complex, str, type(None))
 
 
@@ -25,18 +27,26 @@ def parts_of(tree: Any) -> tuple[list[Path], dict[Path, Any]]:
     """Return the path of each array, and the values by theirs. The root is never a value."""
     arrays: list[Path] = []
     values: dict[Path, Any] = {}
-
-    def walk(node: Any, path: Path) -> None:
+    for path, node in _leaves(tree):
         if node is ...:
             arrays.append(path)
-        elif path and not _has_array(node):
+        else:
             values[path] = node
+    return arrays, values
+
+
+def _leaves(tree: Any) -> list[tuple[Path, Any]]:
+    leaves = []
+
+    def walk(node: Any, path: Path) -> None:
+        if node is ... or (path and not _has_array(node)):
+            leaves.append((path, node))
         else:
             for key, child in _children(node):
                 walk(child, (*path, key))
 
     walk(tree, ())
-    return arrays, values
+    return leaves
 
 
 def _children(node: Any) -> Iterator[tuple[Any, Any]]:
@@ -80,10 +90,10 @@ def decode(data: bytes, count: int) -> Any:
 
     :raises ValueError: if it is anything else
     """
-    found = 0
+    found, has_only_names = 0, True
 
     def untag(node: Any, depth: int) -> Any:
-        nonlocal found
+        nonlocal found, has_only_names
         if type(node) is not list:
             if type(node) is dict or not depth:
                 raise ValueError("it has a part of no known kind")
@@ -99,7 +109,10 @@ def decode(data: bytes, count: int) -> Any:
         items = [untag(each, depth + 1) for each in items]
         if kind != "dict":
             return {"list": list, "tuple": tuple}[kind](items)
-        mapping = dict(zip(items[::2], items[1::2], strict=True))
+        if not set(map(type, keys := items[::2])) <= {str}:
+            has_only_names = False
+            _check_hashes(keys)
+        mapping = dict(zip(keys, items[1::2], strict=True))
         if 2 * len(mapping) != len(items) or _has_array(list(mapping)):
             raise ValueError("a key comes twice, or is an array")
         return mapping
@@ -110,4 +123,12 @@ def decode(data: bytes, count: int) -> Any:
         raise ValueError(f"its structure is malformed: {error!r:.80}") from None
     if found != count:
         raise ValueError(f"its structure has {found} arrays, and it describes {count}")
+    if not has_only_names:
+        _check_hashes(path for path, _ in _leaves(tree))
     return tree
+
+
+def _check_hashes(keys: Iterable[Any]) -> None:
+    """Only strings have random hashes. Other keys could be chosen to make a dict take hours."""
+    if max(Counter(map(hash, keys)).values(), default=0) > _MOST_COLLISIONS:
+        raise ValueError(f"over {_MOST_COLLISIONS} of its keys or paths have the same hash")
