@@ -1,5 +1,6 @@
 """Strides, selections, casts and pages, against NumPy's indexing."""
 
+import io
 import random
 import sys
 from functools import partial
@@ -333,6 +334,8 @@ async def test_what_is_not_data_is_refused_by_name(agents):
     async with agents() as ends:
         with pytest.raises(TypeError, match=r"'a\.0'.* not object"):
             await ends.sender.send(b"", {"a": [object()]})
+        with pytest.raises(TypeError, match=r"'extra'.* not BytesIO"):
+            await ends.sender.send(b"", {"extra": io.BytesIO(b"one\ntwo")})
         with pytest.raises(ValueError, match=r"'deep\.0.* more than 32 deep"):
             await ends.sender.send(b"", endless)
         await ends.sender.send(b"first")

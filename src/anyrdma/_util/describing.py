@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import io
 import sys
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence, ValuesView
@@ -95,7 +96,8 @@ class Ranges(list[Any]):
 def _kind_of(kind: Any) -> _Kind:
     if kind is Pages:
         return _Kind.PAGES
-    if is_numpys(kind) or issubclass(kind, _ONE_BUFFER):
+    # A file iterates over its lines, but is no sequence of arrays. As an array it is refused.
+    if is_numpys(kind) or issubclass(kind, (*_ONE_BUFFER, io.IOBase)):
         return _Kind.ARRAY
     if issubclass(kind, SCALARS):
         return _Kind.SCALAR
