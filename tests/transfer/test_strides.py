@@ -367,3 +367,12 @@ async def test_keys_that_would_take_quadratic_time_are_refused(agents, are_paths
         async with started(ends.sender.send, b"", tree):
             with pytest.raises(anyio.BrokenResourceError, match="same hash"):
                 await ends.receiver.receive()
+
+
+@pytest.mark.host
+async def test_a_number_in_an_arrays_place_is_not_said_to_be_missing(agents):
+    async with agents() as ends, ends.offered({"step": 3, "lr": numbered(1)}) as (offer, _), offer:
+        with pytest.raises(ValueError, match="'step' is a plain value in the offer, and an array"):
+            await offer.read_into({"step": numbered(1), "lr": numbered(1)})
+        with pytest.raises(ValueError, match="'lr' is an array in the offer, and a plain value"):
+            await offer.read_into({"step": 0, "lr": 0.1})

@@ -171,6 +171,10 @@ def _pair(
     unknown = [path for path in own_paths if path not in numbers]
     found = [numbers.pop(path, 0) for path in own_paths]
     lacking = [*numbers, *(path for path in values if path not in own_values)]
+    if odd := [path for path in unknown if path in values]:
+        raise ValueError(f"{_some(odd[:1])} is a plain value in the offer, and an array here")
+    if odd := [path for path in own_values if path in numbers]:
+        raise ValueError(f"{_some(odd[:1])} is an array in the offer, and a plain value here")
     if lacking and not (partial or unknown):
         raise ValueError(
             f"the destination lacks {_some(lacking)}; to read only some of the arrays, pass "
