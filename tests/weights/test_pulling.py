@@ -12,6 +12,7 @@ from group_helpers import until
 from weights_helpers import blank, model, part, publish, rows, same
 
 from anyrdma import weights
+from anyrdma.transfer import Pages
 from anyrdma.weights import Shard
 from anyrdma.weights._planning import plan
 
@@ -178,6 +179,8 @@ async def test_a_lost_source_is_made_up_for_or_its_tensor_named(cluster, target)
         ({"q": np.zeros((4, 6), "U1")}, ValueError, "'q' cannot be cast"),
         ({"q": np.broadcast_to(0.0, (4, 6))}, ValueError, "'q' is read-only"),
         ({"step": 3}, TypeError, "'step' is a int"),
+        ({"q": Pages.of(np.zeros((4, 6)), [0])}, TypeError, "'q' is a Pages"),
+        ({"steps": range(3)}, TypeError, "'steps' is a range"),
         ({"step": object()}, TypeError, "'step'.* not object"),
     ],
 )

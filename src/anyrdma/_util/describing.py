@@ -106,6 +106,11 @@ def _kind_of(kind: Any) -> _Kind:
     return _Kind.SEQUENCE if issubclass(kind, Sequence | Iterator | ValuesView) else _Kind.ARRAY
 
 
+def is_one_array(value: Any) -> bool:
+    """Say whether ``value`` would be taken for an array, and not for a structure or a number."""
+    return _kind_of(value.__class__) is _Kind.ARRAY
+
+
 def describe(value: Any) -> Arrays:
     """Return the arrays in ``value``, for the caller to use in a ``with`` block.
 

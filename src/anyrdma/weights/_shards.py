@@ -9,9 +9,8 @@ from contextlib import AbstractContextManager, ExitStack
 from operator import index
 from typing import Any, NamedTuple, Self, final
 
-from .._util.describing import describe
-from .._util.layout import Arrays, Structure
-from .._util.trees import SCALARS
+from .._util.describing import describe, is_one_array
+from .._util.layout import Arrays
 
 Shape = tuple[int, ...]
 
@@ -71,9 +70,6 @@ class Shards:
         self.locals = [each.local if type(each) is Shard else each for each in shards.values()]
         self.arrays: Arrays = describe(dict(zip(self.names, self.locals, strict=True)))
         try:
-            if self.arrays.structure is not Structure.MAPPING:
-                name = next(spec.name for spec in self.arrays.specs if spec.name not in shards)
-                raise TypeError(f"{name!r} is nested, and weights are a flat mapping of tensors")
             self.boxes = list(map(_box_of, shards.values(), self.arrays.specs))
         except BaseException:
             self.arrays.__exit__()
@@ -118,7 +114,7 @@ def _as_shard(name: object, value: Any) -> Any:
     if is_pytorchs(value) and hasattr(value, "placements"):
         return _from_dtensor(name, value)
     local = value.local if type(value) is Shard else value
-    if isinstance(local, (*SCALARS, Mapping, list, tuple)) and not hasattr(local, "dtype"):
+    if not is_one_array(local):
         raise TypeError(f"{name!r} is a {type(local).__name__}, and weights are all tensors")
     return value
 
