@@ -227,3 +227,11 @@ async def test_later_versions_reuse_the_plan(cluster, monkeypatch):
             await publish(publishers, version)
             assert await subscriber.pull_into(blank()) == version
     assert planner.call_count == 1
+
+
+@pytest.mark.host
+async def test_pull_gives_any_dtype_that_numpy_has(cluster):
+    tensors = {kind: np.ones(3, kind) for kind in (">f4", "U2", "f4,i4")}
+    async with cluster(1) as ((publisher,), subscribe), subscribe() as subscriber:
+        await publisher.publish(tensors, 1)
+        assert same({name: each async for name, each in subscriber.pull(like="numpy")}, tensors)

@@ -177,7 +177,7 @@ class Tensors:
                 break
             batch[name] = array = new_array(spec, range(len(box.size)), self._like, repr(name))
             # NumPy has given the bits of a dtype that it lacks, which a cast would turn to numbers.
-            if self._like == "numpy" and array.dtype.name != box.dtype:
+            if self._like == "numpy" and str(array.dtype) != box.dtype:
                 raise ValueError(f'{name!r} is {box.dtype}, which NumPy lacks; pass like="torch"')
         return batch
 
