@@ -235,3 +235,12 @@ async def test_pull_gives_any_dtype_that_numpy_has(cluster):
     async with cluster(1) as ((publisher,), subscribe), subscribe() as subscriber:
         await publisher.publish(tensors, 1)
         assert same({name: each async for name, each in subscriber.pull(like="numpy")}, tensors)
+
+
+@pytest.mark.host
+async def test_a_progress_bar_in_place_of_its_update_spoils_nothing(cluster):
+    async with cluster(1) as (publishers, subscribe), subscribe() as subscriber:
+        await publish(publishers, 1)
+        with pytest.raises(TypeError, match=r"such as bar\.update"):
+            await subscriber.pull_into(whole := blank(), progress=object())
+    assert same(whole, blank())

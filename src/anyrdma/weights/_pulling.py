@@ -42,6 +42,10 @@ class Pull:
     """One call's state. ``progress`` counts the destination's bytes, and goes back at a restart."""
 
     def __init__(self, sources: Sources, progress: Callable[[int], object] | None) -> None:
+        if progress is not None and not callable(progress):
+            raise TypeError(
+                f"progress must be a function, such as bar.update, not {type(progress).__name__}"
+            )
         self._sources = sources
         self._progress = progress
         self._reported = 0
