@@ -244,3 +244,15 @@ async def test_a_progress_bar_in_place_of_its_update_spoils_nothing(cluster):
         with pytest.raises(TypeError, match=r"such as bar\.update"):
             await subscriber.pull_into(whole := blank(), progress=object())
     assert same(whole, blank())
+
+
+@pytest.mark.host
+async def test_a_single_source_may_have_its_port_as_text(cluster, target):
+    opening = partial(weights.open_subscriber, provider=target.provider, spin=0)
+    async with cluster(1) as ((publisher,), _):
+        await publisher.publish(model(1), 1)
+        async with opening((target.host, str(publisher.port))) as subscriber:
+            assert await subscriber.pull_into(blank()) == 1
+        with pytest.raises(ValueError, match=r"a source is \(host, port\)"):
+            async with opening(publisher.port):
+                pass

@@ -250,13 +250,17 @@ def _some(texts: list[str], separator: str) -> str:
     return separator.join(texts[:_SOURCES_SHOWN]) + more
 
 
+def _is_one_pair(sources: Any) -> bool:
+    if not isinstance(sources, tuple | list) or len(sources) != 2:
+        return False
+    return hasattr(sources[1], "__index__") or str(sources[1]).isdecimal()
+
+
 def addresses_in(sources: Any) -> list[tuple[Host, int]]:
     """Take pairs, or text such as ``"node1:5000"``; one of them, or several."""
     if isinstance(sources, str):
         sources = sources.replace(",", " ").split()
-    elif (
-        isinstance(sources, tuple | list) and len(sources) == 2 and hasattr(sources[1], "__index__")
-    ):
+    elif not isinstance(sources, Iterable) or _is_one_pair(sources):
         sources = [sources]
     addresses = []
     for source in sources:
