@@ -11,8 +11,9 @@ import pytest
 from group_helpers import until
 from weights_helpers import blank, model, part, publish, rows, same
 
-from anyrdma import weights
+from anyrdma import RdmaError, weights
 from anyrdma.transfer import Pages
+from anyrdma.transfer._loans.lending import Lender
 from anyrdma.weights import Shard
 from anyrdma.weights._planning import plan
 
@@ -256,3 +257,15 @@ async def test_a_single_source_may_have_its_port_as_text(cluster, target):
         with pytest.raises(ValueError, match=r"a source is \(host, port\)"):
             async with opening(publisher.port):
                 pass
+
+
+@pytest.mark.host
+async def test_a_source_that_cannot_lend_is_not_asked_for_ever(cluster, monkeypatch, caplog):
+    async with cluster(1) as (publishers, subscribe), subscribe() as subscriber:
+        await publish(publishers, 1, snapshot=False)
+        with monkeypatch.context() as patch:
+            patch.setattr(Lender, "_grant", Mock(side_effect=RdmaError("it cannot be pinned")))
+            with pytest.raises(anyio.BrokenResourceError, match=r"'embed'.*withdrew"):
+                await subscriber.pull_into(blank())
+        await until(lambda: "it cannot be pinned" in caplog.text)
+        assert await subscriber.pull_into(blank()) == 1

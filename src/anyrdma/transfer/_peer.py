@@ -14,11 +14,12 @@ from anyio.lowlevel import checkpoint
 
 from .. import RdmaError
 from .._util.describing import describe
+from .._util.peer_log import PeerLog
 from .._util.scopes import open_task_group
 from ._loans.borrowing import Borrower, cost_of
 from ._loans.calling import Caller
 from ._loans.lending import Lender
-from ._loans.session import Session
+from ._loans.session import DeclinedError, Session
 from ._loans.watching import Activity, TransferStatistics
 from ._offer import Offer, header_bytes
 from ._protocol import wire
@@ -66,6 +67,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
         self._publications = publications
         #: How many arrays are lent in answer to its fetches.
         self._fetched = 0
+        self._log = PeerLog()
         borrower.on_fetch = self._on_fetch
         self._handlers: dict[int, Callable[[int, bytes], None]] = {
             wire.OFFER: borrower.on_offer,
@@ -167,6 +169,17 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             anyio.ClosedResourceError,
         ) as error:
             reason = str(error)
+            # Once the reply has gone, the peer hears only that it was withdrawn.
+            if offer._has_replied and not (
+                isinstance(error, DeclinedError) or self._session.has_ended
+            ):
+                self._log.log(
+                    logging.WARNING,
+                    "lending %r to the peer at %s failed: %s",
+                    name,
+                    self._session.name,
+                    reason,
+                )
         finally:
             offer._finish(wire.encode_reason(reason))
             self._borrower.return_credit(cost)

@@ -53,6 +53,8 @@ class Pull:
         self._held_at = -math.inf
         self._failures: dict[Source, int] = {}
         self._given_up: dict[Source, Exception] = {}
+        #: The sources that have refused the chosen version, and the round in which each first did.
+        self._refusals: dict[Source, Choice] = {}
         self._readings: list[_Reading] = []
         #: What has been read of the chosen version: the numbers of needs, and boxes within them.
         self._done: set[object] = set()
@@ -69,6 +71,7 @@ class Pull:
         earlier, self.choice = self.choice, await self._sources.search(wish, self._given_up)
         if earlier is None or earlier.version != self.choice.version:
             self._done.clear()
+            self._refusals.clear()
         self._held_at = -math.inf
         return self.choice
 
@@ -164,8 +167,10 @@ class Pull:
                 self._done.update([(number, each.start, each.size) for number, each in pieces])
                 reading.idle = None
                 return True
-        except (DeclinedError, WithdrawnError):
-            pass
+        except (DeclinedError, WithdrawnError) as error:
+            # A version that has gone is not listed again, so this source is unable to lend it.
+            if self._refusals.setdefault(source, choice) is not choice:
+                self._given_up[source] = error.with_traceback(None)
         except anyio.BrokenResourceError as error:
             self._failures[source] = self._failures.get(source, 0) + 1
             if self._failures[source] >= _MOST_FAILURES:
