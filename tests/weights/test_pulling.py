@@ -269,3 +269,21 @@ async def test_a_source_that_cannot_lend_is_not_asked_for_ever(cluster, monkeypa
                 await subscriber.pull_into(blank())
         await until(lambda: "it cannot be pinned" in caplog.text)
         assert await subscriber.pull_into(blank()) == 1
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("shape", "axis"), [((4, 6), 1), ((6, 6), 0)])
+async def test_a_pull_waits_while_ranks_change_their_sharding_or_shapes(cluster, shape, axis):
+    new = np.arange(np.prod(shape), dtype="f4").reshape(shape)
+    whole = {"w": np.zeros_like(new)}
+    async with cluster(2) as (publishers, subscribe), subscribe() as subscriber:
+        for rank, publisher in enumerate(publishers):
+            await publisher.publish({"w": part(np.zeros((4, 6), "f4"), rank, 2)}, 1)
+        await publishers[0].publish({"w": part(new, 0, 2, axis)}, 2)
+        with pytest.raises(TimeoutError):
+            await subscriber.pull_into(whole, timeout=0.3)
+        await publishers[1].publish({"w": part(new, 1, 2, axis)}, 2)
+        assert await subscriber.pull_into(whole) == 2
+        with pytest.raises(ValueError, match="no source has 'other'"):
+            await subscriber.pull_into({"other": np.zeros(1)})
+    assert same(whole, {"w": new})

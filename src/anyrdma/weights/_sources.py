@@ -39,6 +39,8 @@ class Source:
         self.manifests: dict[int, Manifest] = {}
         #: The last that it has had, even if it has since been lost.
         self.latest: Manifest | None = None
+        #: The number of that manifest, and the newest version that it lists.
+        self.stage: tuple[int | None, int | None] = None, None
         #: The rest is about the present search.
         self.versions: dict[int, Manifest] = {}
         self.is_heard = False
@@ -129,7 +131,13 @@ class Sources:
         for version in sorted(versions, reverse=True) if needs is not None else ():
             assert needs is not None
             sources = [source for source in self.all if version in source.versions]
-            found = self._plan(needs, [source.versions[version] for source in sources])
+            try:
+                found = self._plan(needs, [source.versions[version] for source in sources])
+            except ValueError:
+                # An older version may have had other shapes than the one that is on its way.
+                if problem is None:
+                    raise
+                continue
             if found.gap is None:
                 return Choice(version, sources, needs, found)
             problem = problem or f"version {version} to be whole: {found.gap}"
@@ -163,7 +171,7 @@ class Sources:
                 gap = (
                     "a source has never said which tensors it has, so pass names= to do without it"
                 )
-        elif all(source.latest for source in live):
+        elif all(source.latest for source in live) and (lost or not _are_changing(live)):
             gap = self._plan(needs, [source.latest for source in live if source.latest]).gap
             if gap is not None and not lost:
                 raise ValueError(gap)
@@ -220,6 +228,7 @@ class Sources:
             for number, data in news["manifests"].items()
         }
         source.latest = known[max(known)] if known else None
+        source.stage = max(known, default=None), max(news["versions"], default=None)
         source.versions = {
             version: known[number]
             for version, number in news["versions"].items()
@@ -238,6 +247,12 @@ class Sources:
                 if source.peer is not None:
                     with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
                         await source.peer.send(header)
+
+
+def _are_changing(sources: list[Source]) -> bool:
+    """Say whether some ranks have changed what they hold, at a version that others have yet to."""
+    manifests, versions = map(set, zip(*[source.stage for source in sources], strict=True))
+    return len(manifests) > 1 and (len(versions) > 1 or None in versions)
 
 
 def _losses(lost: list[Source]) -> str:
