@@ -287,3 +287,13 @@ async def test_a_pull_waits_while_ranks_change_their_sharding_or_shapes(cluster,
         with pytest.raises(ValueError, match="no source has 'other'"):
             await subscriber.pull_into({"other": np.zeros(1)})
     assert same(whole, {"w": new})
+
+
+@pytest.mark.host
+async def test_a_copy_in_another_dtype_of_the_same_width_is_not_preferred(cluster):
+    exact = {str(each): np.full(4, 4097 + 2 * each, "i2") for each in range(4)}
+    async with cluster(2) as ((trainer, replica), subscribe), subscribe() as subscriber:
+        await trainer.publish(exact, 1)
+        await replica.publish({name: each.astype("f2") for name, each in exact.items()}, 1)
+        await subscriber.pull_into(whole := {name: np.zeros(4, "i2") for name in exact})
+    assert same(whole, exact)

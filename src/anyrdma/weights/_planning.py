@@ -135,6 +135,12 @@ def _solve(name: str, need: Box, held: dict[int, Box]) -> tuple[list[list[Piece]
     # A replica that has rounded its values does not stand in for a source that has not.
     widest = max([box.itemsize for box in held.values()])
     wanted = need.start, tuple(map(add, need.start, need.size))
+    # float16 and bfloat16 each lose something of the other, so then the need's own dtype is best.
+    own = {source: box for source, box in held.items() if box.dtype == need.dtype}
+    if own and len(own) < len(held) and need.itemsize == widest:
+        from_own, gap = _solve(name, need, own)
+        if gap is None:
+            return from_own, None
     holders: dict[_Bounds, list[int]] = {}
     for source, box in held.items():
         is_exact = box.itemsize == widest or box.dtype == need.dtype
