@@ -37,7 +37,7 @@ def replica(
             assert all((array == version).all() for array in columns.values())
             versions.append(version)
             pipe.send(version)
-    sys.stdout.write(f"replica {name} had versions {versions[1:]}\n")
+    pipe.send(versions[1:])
 
 
 def trainer(host: str) -> None:
@@ -72,6 +72,8 @@ def trainer(host: str) -> None:
                 while pipe.recv() < version:
                     pass
             sys.stdout.write(f"version {version} reached {', '.join(pipes)}\n")
+    for name, pipe in pipes.items():
+        sys.stdout.write(f"replica {name} had versions {pipe.recv()}\n")
     for process in processes.values():
         process.join()
 

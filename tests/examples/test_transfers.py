@@ -23,7 +23,7 @@ def test_weight_sync_outlives_a_late_replica_and_a_killed_one(arguments):
         "version 4 reached A, C, D",
         "version 5 reached A, C, D",
     ]
-    assert sorted(lines[5:]) == [
+    assert lines[5:] == [
         "replica A had versions [1, 2, 3, 4, 5]",
         "replica C had versions [1, 2, 3, 4, 5]",
         "replica D had versions [3, 4, 5]",
