@@ -2,33 +2,67 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
-from .layout import Spec
-from .views import Dimensions, Layout, blocks_in
+from .layout import Spec, address_of
+from .views import Layout, blocks_in, starts_in
+
+#: From this length on, a copy lets other threads have the GIL meanwhile.
+_LONG_RUN = 256 << 10
+#: With fewer runs in each page than this, a loop over them costs less than setting NumPy up.
+_MANY_RUNS = 16
 
 
 def copy(
     memory: memoryview, layout: Layout | None, start: int, packed: memoryview, *, unpack: bool
 ) -> None:
     """Fill ``packed`` with a layout's bytes from ``start`` on, or with ``unpack`` the reverse."""
-    at = 0
-    for offset, grid, run in blocks_in(layout, start, len(packed)):
-        if grid and (numpy := _numpy()):
-            shape, strides = zip(*grid, strict=True)
+    if layout is None:
+        _copy_runs(memory, (start,), len(packed), packed, unpack)
+    elif layout.page_bytes >= _MANY_RUNS * layout.run and (numpy := _numpy()):
+        at = 0
+        for offset, grid, run in blocks_in(layout, start, len(packed)):
+            shape, strides = zip(*grid, strict=True) if grid else ((), ())
             spread = numpy.ndarray(shape, f"V{run}", memory, offset, strides)
             dense = numpy.ndarray(shape, spread.dtype, packed, at)
             numpy.copyto(*((spread, dense) if unpack else (dense, spread)))
             at += dense.nbytes
-            continue
-        for each in _runs_in(offset, grid) if grid else (offset,):
-            if unpack:
-                memory[each : each + run] = packed[at : at + run]
-            else:
-                packed[at : at + run] = memory[each : each + run]
-            at += run
+    else:
+        run = layout.run
+        head = min(-start % run, len(packed))
+        count, tail = divmod(len(packed) - head, run)
+        end = len(packed) - tail
+        starts = starts_in(layout, (start + head) // run, count, run)
+        _copy_runs(memory, starts, run, packed[head:end], unpack)
+        for at, length in (0, head), (end, tail):
+            for offset, _, _ in blocks_in(layout, start + at, length):
+                _copy_runs(memory, (offset,), length, packed[at : at + length], unpack)
+
+
+def _copy_runs(
+    memory: memoryview, starts: Sequence[int], run: int, packed: memoryview, unpack: bool
+) -> None:
+    at = 0
+    for start in starts:
+        end = at + run
+        if run >= _LONG_RUN:
+            ends = memory[start : start + run], packed[at:end]
+            _move(*(ends if unpack else ends[::-1]))
+        elif unpack:
+            memory[start : start + run] = packed[at:end]
+        else:
+            packed[at:end] = memory[start : start + run]
+        at = end
+
+
+def _move(target: memoryview, source: memoryview) -> None:
+    with target, source:
+        if target.readonly or len(target) != len(source):
+            raise ValueError("the bytes do not fit their destination")
+        ctypes.memmove(address_of(target), address_of(source), len(source))
 
 
 def _numpy() -> Any:
@@ -38,13 +72,6 @@ def _numpy() -> Any:
     except ModuleNotFoundError:
         return None
     return numpy
-
-
-def _runs_in(offset: int, grid: Dimensions) -> Iterator[int]:
-    (count, stride), inner = grid[0], grid[1:]
-    for index in range(count):
-        start = offset + index * stride
-        yield from _runs_in(start, inner) if inner else (start,)
 
 
 class Cast:

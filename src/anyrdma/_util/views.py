@@ -179,11 +179,22 @@ def starts_in(layout: Layout, first: int, count: int, unit: int) -> Sequence[int
     """Cut the row into units, whose size divides a run's, and return the offsets of some."""
     if unit == layout.page_bytes and not layout.offset:
         return layout.pages[first : first + count]
+    per_page = layout.page_bytes // unit
+    if per_page < count:
+        # Every page has its units in the same places.
+        page, skipped = divmod(first, per_page)
+        pages = layout.pages[page : -(-(first + count) // per_page)]
+        within = _units_in(layout.offset, layout.grid, layout.run, unit)
+        return [page + offset for page in pages for offset in within][skipped : skipped + count]
     starts = []
     for offset, grid, run in blocks_in(layout, first * unit, count * unit):
-        level = [offset]
-        for size, stride in (*grid, (run // unit, unit)):
-            if size > 1:
-                level = [start + index * stride for start in level for index in range(size)]
-        starts += level
+        starts += _units_in(offset, grid, run, unit)
     return starts
+
+
+def _units_in(offset: int, grid: Dimensions, run: int, unit: int) -> list[int]:
+    level = [offset]
+    for size, stride in (*grid, (run // unit, unit)):
+        if size > 1:
+            level = [start + index * stride for start in level for index in range(size)]
+    return level
