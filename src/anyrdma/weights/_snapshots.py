@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import mmap
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
 
-from .._util.bounce import fresh_pages
 from ._shards import Shape, Shards, is_pytorchs
 
 _ALIGNMENT = 64
@@ -118,11 +119,20 @@ def _nbytes(room: _Room) -> int:
     return math.prod(room.shape) * int(room.dtype.itemsize)
 
 
+def _huge_pages(size: int) -> mmap.mmap:
+    """Such pages are quicker to fill, to pin and to copy from."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # A kernel may have been built without them.
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
 def _new_block(device: Any, size: int) -> Any:
     size = max(size, _ALIGNMENT)
     if device is None:
-        return numpy.frombuffer(fresh_pages(size), "u1")
+        return numpy.frombuffer(_huge_pages(size), "u1")
     torch = sys.modules["torch"]
     if device.type == "cpu":
-        return torch.frombuffer(fresh_pages(size), dtype=torch.uint8)
+        return torch.frombuffer(_huge_pages(size), dtype=torch.uint8)
     return torch.empty(size, dtype=torch.uint8, device=device)
