@@ -20,6 +20,8 @@ TARGETS = pytest.StashKey[list[Target]]()
 UVLOOP = ("asyncio", {"use_uvloop": True})
 #: The suites that also run under each profile of the strict double.
 PROFILED = [Path(__file__).parent / name for name in ("core", "stream")]
+#: The suites that run both on rails alone and with the default shortcuts. See ``carrier``.
+CARRIED = [Path(__file__).parent / name for name in ("transfer", "group", "weights")]
 PROFILE_TARGETS = [strict_target(profile) for profile in PROFILES]
 
 
@@ -44,6 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "carrier(name): runs with that carrier alone")
     config.addinivalue_line("markers", "sweep: runs under profiles only with --everything")
     config.addinivalue_line("markers", "lengthy: takes so long in the lab that CI leaves it out")
     if config.getoption("--form") not in (None, FORM):
@@ -73,6 +76,10 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if on_double and metafunc.definition.path.parent in PROFILED:
             targets = [*targets, *PROFILE_TARGETS]
         metafunc.parametrize("target", targets, ids=[t.id for t in targets], indirect=True)
+    if metafunc.definition.path.parent in CARRIED:
+        only = metafunc.definition.get_closest_marker("carrier")
+        carriers = only.args if only else ["rails"] if IN_LAB else ["rails", "shortcuts"]
+        metafunc.parametrize("carrier", carriers, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -91,7 +98,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     possible = list(filter(_belongs_here, items))
     kept = set(possible)
     if not config.getoption("--everything"):
-        kept -= _outside_the_slice(possible)
+        kept -= _outside_the_slice(possible) | _left_to_the_other_carrier(possible)
         if IN_LAB:
             kept -= _left_to_the_other_device(possible)
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
@@ -137,6 +144,24 @@ def _left_to_the_other_device(items: list[pytest.Item]) -> set[pytest.Item]:
     }
 
 
+def _left_to_the_other_carrier(items: list[pytest.Item]) -> set[pytest.Item]:
+    """Run each case with one carrier on asyncio and the other on trio, and on devices on rails."""
+    left = set()
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if "carrier" not in parameters or item.get_closest_marker("carrier"):
+            continue
+        is_on_rails, backend = parameters["carrier"] == "rails", parameters.get("anyio_backend")
+        if getattr(parameters.get("target"), "provider", None) == "verbs":
+            is_kept = is_on_rails
+        else:
+            deal = len(item.originalname) + is_on_rails + (backend == "trio")
+            is_kept = IN_LAB or backend not in ("asyncio", "trio") or deal % 2 == 0
+        if not is_kept:
+            left.add(item)
+    return left
+
+
 def _belongs_here(item: pytest.Item) -> bool:
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     target = parameters.get("target")
@@ -159,6 +184,17 @@ def _own_secret(tmp_path_factory: pytest.TempPathFactory) -> Iterator[None]:
         patch.setenv("ANYRDMA_SECRET", secrets.token_hex())
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def carrier(request: pytest.FixtureRequest) -> Iterator[str]:
+    """With "rails", even a short array between two agents on one host goes by READs."""
+    name = getattr(request, "param", "shortcuts")
+    with pytest.MonkeyPatch.context() as patch:
+        if name == "rails":
+            patch.setenv("ANYRDMA_SHARED_MEMORY", "0")
+            patch.setattr("anyrdma.transfer._loans.lending.LONGEST_INLINE", -1)
+        yield name
 
 
 @pytest.fixture

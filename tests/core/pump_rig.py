@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import anyio
 from anyio.lowlevel import checkpoint
 
-from anyrdma._core.running.event_loop import running_loop
 from anyrdma._core.running.pump import Pump
+from anyrdma._util.event_loop import running_loop
 from anyrdma._util.signals import Signal
 from anyrdma._util.timers import Timers
 

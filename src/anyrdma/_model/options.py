@@ -64,8 +64,13 @@ class Options:
     #: How often it sends again before the connection fails, from 0 to 7. By default
     #: ``ANYRDMA_RETRIES``, or else 6.
     retries: int | None = None
+    #: Whether a transfer between two processes of one user on one host goes through shared memory,
+    #: where it would otherwise go over TCP. By default ``ANYRDMA_SHARED_MEMORY``, or else true.
+    shared_memory: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.shared_memory not in (None, False, True):
+            raise TypeError(f"Options.shared_memory must be a bool, not {self.shared_memory!r}")
         for name, (least, most) in _COUNT_RANGES.items():
             value = getattr(self, name)
             if value is None and name in _OPTIONAL:

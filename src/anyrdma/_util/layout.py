@@ -121,6 +121,7 @@ class Arrays:
     __slots__ = (
         "are_apart",
         "buffers",
+        "has_been_matched",
         "is_kept",
         "root",
         "specs",
@@ -144,9 +145,18 @@ class Arrays:
         self.is_kept = False
         #: Whether it is known that no array would overwrite another, which saves looking.
         self.are_apart = False
+        #: Whether it is known that no array has two elements in one place, likewise.
+        self.has_been_matched = False
         self.tensors: list[Tensor] = []
         #: What GPUs have to finish before a NIC may touch the memory.
         self.work: QueuedWork | None = None
+
+    def is_on_host(self) -> bool:
+        return not self.tensors or all(buffer.view is not None for buffer in self.buffers)
+
+    def joined(self) -> bytes:
+        """Return the bytes of all the buffers, which must be the host's."""
+        return b"".join([buffer.view for buffer in self.buffers])  # type: ignore[misc]
 
     def __enter__(self) -> Self:
         return self

@@ -26,7 +26,6 @@ from multiprocessing.util import Finalize
 from typing import Any, Generic, TypeVar
 
 import anyio
-from anyio.lowlevel import current_token
 
 from .fields import plain
 from .scopes import background_tasks
@@ -79,22 +78,6 @@ def scheduler() -> Callable[[Callable[[], object]], None]:
                 schedule(function)
 
     return call_soon
-
-
-class Owner:
-    """The event loop that an agent was made on. A call from another would hang, or corrupt it."""
-
-    __slots__ = ("_token",)
-
-    def __init__(self) -> None:
-        self._token = current_token()
-
-    def check_caller(self) -> None:
-        if current_token() != self._token:
-            raise RuntimeError(
-                "this agent, with all that it made, belongs to another thread or event loop; open "
-                "an agent in each, or use open_blocking_agent, which any thread may call"
-            )
 
 
 class Latch:

@@ -7,7 +7,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, final
 
 import anyio
@@ -24,8 +24,8 @@ from .. import (
     open_fabric,
 )
 from .._util.describing import describe
+from .._util.event_loop import Owner
 from .._util.interfaces import Host
-from .._util.loop_thread import Owner
 from .._util.patience import wait_for_peer
 from .._util.peer_log import PeerLog, intending_tcp
 from .._util.scopes import background_tasks, close_all, open_task_group, scope
@@ -41,6 +41,7 @@ from ._publishing import Publication, Publications, encode_name
 from ._rails.devices import Devices
 from ._rails.greeting import greet
 from ._rails.nics import SOFT, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
+from ._rails.sharing import Rings, may_share
 from ._serving import Handler, serve
 
 #: The most streams that may be greeting at once, unless the backlog is longer.
@@ -278,13 +279,13 @@ class Agent:
     async def _greet(self, stream: RdmaStream, ended: anyio.Event, *, dials: bool) -> Peer:
         """Greet until that succeeds, fails or times out, or until another task sets ``ended``."""
         timeout = self._options.connect_timeout if dials else self._options.handshake_timeout
-        routes = failure = None
+        routes = memory = failure = None
 
         async def exchange_greetings() -> None:
-            nonlocal routes, failure
+            nonlocal routes, memory, failure
             try:
                 nics = self._nics or [await nic_of(stream)]
-                routes = await greet(stream, nics, self._options, self._secret, dials=dials)
+                routes, memory = await greet(stream, nics, self._options, self._secret, dials=dials)
             except Exception as error:
                 failure = error
             if isinstance(failure, UnsupportedError | VersionError | PermissionError):
@@ -304,12 +305,18 @@ class Agent:
                     errno.ETIMEDOUT, f"the peer did not greet as an agent {limit}"
                 )
         except BaseException:
+            if memory is not None:
+                memory.close()
             await anyio.aclose_forcefully(stream)
             raise
         host = stream.extra(SocketAttribute.remote_address)[0]
         port = stream.extra(SocketAttribute.remote_port)
         name = f"{host} port {port}"
-        session = Session(stream, routes, self._devices, self._pins, self._timers, name)
+        session = Session(
+            stream, routes, self._devices, self._pins, self._timers, self._owner, name
+        )
+        if memory is not None:
+            session.rings = Rings(memory, session.headers, self._timers, dials=dials)
         return Peer(session, self._publications, self._options.close_timeout)
 
     def _start(self, peer: Peer) -> Peer:
@@ -404,6 +411,13 @@ class Agent:
         for peer in self._peers:
             peer._close()
 
+    def _let_go(self) -> None:
+        """Release what is left once all the tasks have ended."""
+        self._publications.clear()
+        self._owner.loop.let_go()
+        for peer in self._arrived:
+            peer._session.close_rings()
+
     def __repr__(self) -> str:
         state = "closed" if self._is_closed else f"{len(self._peers)} peers"
         return f"<Agent on port {self._port}, {state}>"
@@ -432,6 +446,7 @@ async def open_agent(
     :param provider: as for :func:`anyrdma.open_fabric`, and so is ``spin``
     """
     options = Options() if options is None else options
+    options = replace(options, shared_memory=may_share(options))
     shared = await find_secret(secret)
     nics = await find_nics(*rail_names(rails), provider)
     if nics and (await choose_provider(None, provider)).provider != SOFT:
@@ -443,7 +458,7 @@ async def open_agent(
         own_nic = None if nics else await nic_at(host or None, provider)
         async with background_tasks() as tasks:
             agent = Agent(fabric, listener, nics, own_nic, options, shared, tasks)
-            afterwards.callback(agent._publications.clear)
+            afterwards.callback(agent._let_go)
             if listener is not None:
                 tasks.start_soon(agent._listen, listener)
             tasks.start_soon(agent._timers.run)

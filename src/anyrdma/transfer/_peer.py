@@ -48,6 +48,8 @@ class PeerStatistics:
     #: What is under way.
     transfers: tuple[TransferStatistics, ...]
     rails: tuple[RailStatistics, ...]
+    #: Whether arrays go through shared memory, which leaves the rails unused.
+    shared_memory: bool
 
 
 @final
@@ -76,6 +78,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             wire.CONFIRM: borrower.on_confirm,
             wire.RETURN: lender.on_return,
             wire.SELECT: lender.on_select,
+            wire.TAKEN: lender.on_taken,
             wire.PROGRESS: lender.on_progress,
             wire.REFUSE: self._caller.on_refuse,
             wire.WANT: lender.on_want,
@@ -85,6 +88,10 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             wire.JOIN: session.rails.on_join,
             wire.JOINING: session.rails.on_joining,
         }
+        if session.rings is not None:
+            self._handlers[wire.PULL] = lender.on_pull
+            self._handlers[wire.FILLED] = borrower.on_filled
+            self._handlers[wire.FREED] = session.rings.on_freed
         #: Cancelling the first closes the stream gracefully, and the second aborts it.
         self._listening, self._living = anyio.CancelScope(), anyio.CancelScope()
         self._finished = anyio.Event()
@@ -218,6 +225,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             # The blocking peer asks from another thread, for which making a list is atomic.
             tuple([each.statistics() for each in list(session.watch.activities)]),
             session.rails.statistics(),
+            session.rings is not None,
         )
 
     @property
@@ -320,6 +328,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
                     await session.rails.aclose()
                     await anyio.aclose_forcefully(session.headers.stream)
             finally:
+                session.close_rings()
                 self._finished.set()
 
     def _note_unsent(self) -> None:
@@ -339,7 +348,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             while True:
                 for kind, number, body in deframer.feed(await headers.stream.receive(_CHUNK)):
                     if kind not in self._handlers:
-                        raise ProtocolError("it greeted twice")
+                        raise ProtocolError("it greeted twice, or took memory to be shared")
                     self._handlers[kind](number, body)
                 headers.check_backlog()
         except anyio.EndOfStream:

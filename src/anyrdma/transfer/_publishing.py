@@ -11,8 +11,8 @@ import anyio
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
+from .._util.event_loop import Owner
 from .._util.layout import Arrays
-from .._util.loop_thread import Owner
 from .._util.signals import Signal
 
 

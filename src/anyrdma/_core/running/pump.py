@@ -22,10 +22,10 @@ from typing import Final
 from anyio.abc import TaskGroup
 
 from ..._model.provider import Channel, LinkEvent
+from ..._util.event_loop import EventLoop
 from ..._util.forking import refuse_inherited
 from ..._util.signals import Signal
 from ..._util.timers import Timers
-from .event_loop import EventLoop
 from .polling import CompletionSource, Poller
 from .sleeping import Sleepers
 

@@ -10,9 +10,9 @@ from anyio.abc import TaskGroup
 
 from ..._model.errors import ConnectionRejectedError, WorkError, unexpected
 from ..._model.provider import Channel, Link, LinkChange, LinkEvent, Listener, ProviderKind
+from ..._util.event_loop import EventLoop
 from ..._util.peer_log import logger
 from ..._util.timers import Timers
-from .event_loop import EventLoop
 from .pump import Pump
 
 #: One fetch brings the news of at least this many links, if they have any.

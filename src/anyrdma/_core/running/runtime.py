@@ -16,11 +16,11 @@ from anyio.abc import TaskGroup
 from ..._model.errors import explaining_shortage
 from ..._model.provider import ProviderKind
 from ..._util.budget import BufferBudget
+from ..._util.event_loop import current_token, running_loop
 from ..._util.forking import refuse_inherited, tell_of_forks
 from ..._util.peer_log import PeerLog
 from ..._util.scopes import close_all
 from ..._util.timers import Timers
-from .event_loop import current_token, running_loop
 from .reactor import Reactor
 from .threads import ThreadJobs
 

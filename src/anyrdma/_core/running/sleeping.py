@@ -18,10 +18,10 @@ import anyio
 from anyio.abc import TaskGroup
 
 from ..._model.provider import Channel, IdleLinks
+from ..._util.event_loop import EventLoop
 from ..._util.forking import blank
 from ..._util.interrupts import defers_ctrl_c
 from ..._util.signals import Signal
-from .event_loop import EventLoop
 from .polling import Poller
 
 

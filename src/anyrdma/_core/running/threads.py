@@ -9,8 +9,8 @@ from contextlib import suppress
 import anyio
 from anyio.abc import TaskGroup
 
+from ..._util.event_loop import EventLoop
 from ..._util.interrupts import defers_ctrl_c
-from .event_loop import EventLoop
 
 
 class _Job:

@@ -50,7 +50,8 @@ def match(
     is_plain = not (chosen or views or own_views)
     known: dict[Hashable, Route] = {}
     for position, own in enumerate(destination.specs):
-        spec, buffer = specs[number := numbers[position]], destination.buffers[position]
+        number = numbers[position]
+        spec, buffer = specs[number], destination.buffers[position]
         try:
             if own.nbytes and not buffer.writable:
                 raise ValueError("is read-only in the destination")
@@ -69,6 +70,9 @@ def match(
             )
             if (route := known.get(key)) is None:
                 part = part_of(spec.shape, selection)
+                _check_shape(spec, part, own, own_view)
+                if own.nbytes and own_view is not None and not destination.has_been_matched:
+                    _check_apart(own, own_view)
                 route = known[key] = _route(spec, view, part, own, own_view, buffer.view)
             routes[number] = route
         except (TypeError, ValueError) as error:
@@ -84,6 +88,7 @@ def match(
         return _frozen(route.source), _frozen(route.target), route.nbytes, dtype
 
     repeats = repeats_in(destination, numbers, offer.ties, rearrangement)
+    destination.has_been_matched = True
     return Match(numbers, routes, casts, repeats, assignments)
 
 
@@ -118,9 +123,7 @@ def _cast(spec: Spec, own: Spec, destination: Arrays, position: int, *, allowed:
     return Cast(spec, own, by_pytorch=any(tensor.is_pytorch for tensor in destination.tensors))
 
 
-def _route(
-    spec: Spec, view: View | None, part: Part, own: Spec, own_view: View | None, host: object
-) -> Route:
+def _check_shape(spec: Spec, part: Part, own: Spec, own_view: View | None) -> None:
     is_paged = own_view is not None and own_view.pages is not None
     if (shape := part.shape) != own.shape:
         if is_paged and shape and shape[0] != own.shape[0]:
@@ -130,12 +133,20 @@ def _route(
         if is_paged and shape:
             raise _contrast("pages of shape", shape[1:], own.shape[1:])
         raise _contrast("shape" if shape == spec.shape else "a selection of", shape, own.shape)
-    if not own.nbytes:
-        return Route(None, None, None, 0)
-    if own_view is not None and overlaps_itself(own.shape, own.itemsize, own_view):
+
+
+def _check_apart(own: Spec, own_view: View) -> None:
+    if overlaps_itself(own.shape, own.itemsize, own_view):
         pages = own_view.pages or ()
         twice = "a page twice" if len(set(pages)) < len(pages) else "elements in the same place"
         raise ValueError(f"has {twice} in the destination, so one would overwrite the other")
+
+
+def _route(
+    spec: Spec, view: View | None, part: Part, own: Spec, own_view: View | None, host: object
+) -> Route:
+    if not own.nbytes:
+        return Route(None, None, None, 0)
     return route_of(spec, view, part, own, own_view, on_host=host is not None)
 
 

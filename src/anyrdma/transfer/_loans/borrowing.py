@@ -7,10 +7,9 @@ from collections.abc import Callable
 from functools import partial
 
 import anyio
-from anyio.lowlevel import checkpoint
 
 from ..._util.loop_thread import scheduler
-from ..._util.signals import Signal
+from ..._util.signals import Signal, WaitingLine
 from .._protocol import wire
 from .._protocol.offers import OfferBody, Role, decode_offer, is_loan, role_of
 from .._protocol.spans import Place, Span
@@ -33,6 +32,7 @@ class Borrowed:
         "is_withdrawn",
         "number",
         "reading",
+        "sink",
     )
 
     def __init__(self, number: int, *, is_lent: bool, is_called: bool) -> None:
@@ -44,6 +44,8 @@ class Borrowed:
         self.handling: anyio.CancelScope | None = None
         self.is_withdrawn = False
         self.is_confirmed = False
+        #: Takes the chunks that come through shared memory.
+        self.sink: Callable[[memoryview], None] | None = None
         #: Around the READs, so that a withdrawal or the peer's loss can stop them.
         self.reading: anyio.CancelScope | None = None
         self.changes = Signal()
@@ -80,8 +82,7 @@ class Borrower:
         self._headers = session.headers
         #: Offers stay encoded until they are received, so that credit bounds their memory.
         self._inbox: OrderedDict[int, bytes] = OrderedDict()
-        self._arrivals = Signal()
-        self._line = anyio.Lock(fast_acquire=True)
+        self._receivers = WaitingLine()
         self._latest = 0
         self._unreturned = 0
         self._owed = 0
@@ -100,12 +101,11 @@ class Borrower:
         return len(self._inbox)
 
     async def wait(self) -> None:
-        """Return once ``is_ready``, to one task at a time."""
-        async with self._line:
-            if self.is_ready:
-                await checkpoint()
-            while not self.is_ready:
-                await self._arrivals.wait()
+        """Return once ``is_ready``. The caller takes the offer before it waits again."""
+        if self.is_ready:
+            await self.session.loop.checkpoint()
+        while not self.is_ready:
+            await self._receivers.wait(self.session.sleep_on)
 
     def take(self) -> tuple[OfferBody, Borrowed, int]:
         """Return the next offer, and the credit that the caller has to return for it."""
@@ -188,7 +188,7 @@ class Borrower:
             self.on_fetch(number, body)
         else:
             self._inbox[number] = body
-            self._arrivals.notify()
+            self._receivers.notify_one()
 
     def on_withdraw(self, number: int, body: bytes) -> None:
         # The sender waits to hear that no READ is in flight. A read says so when it has stopped.
@@ -208,6 +208,18 @@ class Borrower:
             want.grant = wire.decode_grant(body, want.spans)
             want.granted.set()
 
+    def on_filled(self, number: int, body: bytes) -> None:
+        rings, borrowed = self.session.rings, self._borrowed.get(number)
+        assert rings is not None
+        with rings.chunk(body) as chunk:
+            if borrowed is None or borrowed.sink is None:
+                rings.free(at_once=True)
+                return
+            borrowed.sink(chunk)
+        # A read that has had its last chunk frees that along with its answer.
+        if borrowed.sink is not None:
+            rings.free(at_once=False)
+
     def on_confirm(self, number: int, body: bytes) -> None:
         if (borrowed := self._borrowed.get(number)) is not None:
             borrowed.is_confirmed = True
@@ -216,6 +228,6 @@ class Borrower:
     def on_end(self) -> None:
         if self.session.is_closed:
             self._inbox.clear()
-        self._arrivals.notify()
+        self._receivers.notify_all()
         for borrowed in self._borrowed.values():
             borrowed.interrupt()

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 
 import anyio
-from anyio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
+from anyio.lowlevel import cancel_shielded_checkpoint
 
 from ..._util.cuda import QueuedWork
 from ..._util.layout import Arrays
@@ -25,8 +25,8 @@ from ..._util.signals import Signal
 from ..._util.ties import ties_of
 from ..._util.views import Cut, Layout, layout_of
 from .._protocol import wire
-from .._protocol.offers import OfferBody, Role, decode_select, encode_offer, is_loan
-from .._protocol.spans import Place, Span
+from .._protocol.offers import OfferBody, Role, decode_pull, decode_select, encode_offer, is_loan
+from .._protocol.spans import Pieces, Place, Span, size_of
 from .._protocol.wire import ProtocolError
 from .._rails.rails import Rail
 from .leases import Lease, LocalArrays
@@ -34,6 +34,9 @@ from .pins import Pin, let_go
 from .session import Session
 from .watching import Activity
 
+#: Arrays with up to this many bytes in all go inside their offer, which saves two round trips.
+LONGEST_INLINE = 16 << 10
+_SHORTEST_CHUNK = 1 << 20
 #: The selections of all of one peer's loans may take this many bytes.
 _MOST_SELECTED = 128 << 20
 #: They may have this many open tickets in all. By fetching, a peer chooses how many loans it has.
@@ -58,7 +61,9 @@ class _Loan:
         #: Those that count against the peer, which they do no longer once it has declined.
         self.tickets: set[int] = set()
         self.spent: list[Lease] = []
-        #: DONE or DECLINE.
+        #: What is left to copy into shared memory, once the peer has asked for that.
+        self.pulled: Pieces | None = None
+        #: DONE, TAKEN or DECLINE.
         self.answer: int | None = None
         self.reason = b""
         #: Around a grant, which may be waiting for room that another peer keeps.
@@ -114,7 +119,7 @@ class Lender:
         on_offer: Callable[[int], None] | None = None,
     ) -> None:
         """Offer the activity's header and ``arrays``. ``on_offer`` hears the offer's number."""
-        await checkpoint_if_cancelled()
+        await self._session.loop.checkpoint_if_cancelled()
         if role is Role.REPLY:
             await self._headers.wait_for_room()
         header, structure, tree = activity.header, arrays.structure, arrays.tree
@@ -126,20 +131,25 @@ class Lender:
             await cancel_shielded_checkpoint()
             return
         activity.nbytes = sum([spec.nbytes for spec in arrays.specs])
-        pins, held = self._session.pins.hold(arrays.buffers, writing=False)
+        is_short = activity.nbytes <= LONGEST_INLINE and not arrays.views
+        # Inline bytes use up credit, and must not crowd out offers that have none.
+        is_inline = is_short and (role is Role.REPLY or self._credit > wire.CREDIT // 2)
+        is_copied = (is_inline or self._session.rings is not None) and arrays.is_on_host()
+        pins, held = self._session.pins.hold(arrays.buffers, writing=False, needed=not is_copied)
         try:
             # The offer goes at once, to keep its place in the order. While a GPU is still writing
             # the arrays, it leaves out where they are, and the peer has to ask.
             work = None if arrays.work is None or arrays.work.is_done() else arrays.work
             homes = self._homes(arrays, pins) if held and work is None else {}
-            ties = ties_of(arrays)
-            body = OfferBody(
-                header, structure, arrays.specs, arrays.views, homes, ties, tree, role, call
-            )
+            data = arrays.joined() if is_copied and is_inline else None
+            described = arrays.specs, arrays.views, homes, ties_of(arrays), tree
+            can_be_pulled = is_copied and not is_inline
+            body = OfferBody(header, structure, *described, role, call, data, can_be_pulled)
             loan = _Loan(arrays, pins, activity, has_homes=bool(homes))
             await self._lend(await self._offer(body, on_offer), loan, work)
         finally:
-            await let_go(held)
+            if held:
+                await let_go(held)
 
     def _homes(self, arrays: Arrays, pins: list[Pin | None]) -> dict[int, list[Place[int]]]:
         """Return where the arrays are, for each NIC that has them all pinned."""
@@ -188,6 +198,10 @@ class Lender:
             while loan.answer is None and not self._session.has_ended:
                 if loan.spent:
                     await loan.spent.pop().aclose()
+                elif loan.pulled:
+                    with anyio.CancelScope() as loan.granting:
+                        await self._push(number, loan, loan.pulled)
+                    loan.granting = None
                 elif loan.wants and work is not None and not work.is_done():
                     await work.pause()
                 elif loan.wants:
@@ -195,10 +209,12 @@ class Lender:
                         await self._grant(loan, *loan.wants.popleft())
                     loan.granting = None
                 else:
-                    await loan.changes.wait()
+                    await self._session.sleep_on(loan.changes)
             if loan.answer == wire.DECLINE:
                 what = "the peer declined the arrays, or its read did not finish"
                 raise self._session.refusal(loan.reason, what)
+            if loan.answer == wire.TAKEN:
+                return
             if self._session.has_ended:
                 raise self._session.error()
             self._headers.post(wire.CONFIRM, number)
@@ -215,6 +231,23 @@ class Lender:
                 async with AsyncExitStack() as stack:
                     for lease in leases:
                         stack.push_async_callback(lease.aclose)
+
+    async def _push(self, number: int, loan: _Loan, pieces: Pieces) -> None:
+        rings = self._session.rings
+        assert rings is not None
+        memory = LocalArrays(loan.arrays.buffers, loan.pins, loan.layout_of, {})
+        while True:
+            # Each chunk costs a message. But a loan that is alone needs several, so that both ends
+            # can copy at once.
+            size = loan.activity.nbytes
+            most = max(size // 4, _SHORTEST_CHUNK) if len(self._loans) == 1 else size
+            with await rings.room(most) as room:
+                piece = pieces.take(len(room))
+                memory.copy(piece, room, unpack=False)
+            rings.send(number, size_of(piece))
+            if not pieces:
+                return
+            await self._session.loop.checkpoint()
 
     async def _stop_reads(self, loan: _Loan) -> None:
         """See that no READ reaches a withdrawn loan's memory once this ends, however it ends."""
@@ -261,11 +294,29 @@ class Lender:
 
     def on_select(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:
-            if loan.selected or loan.leases or self._selected + len(body) > _MOST_SELECTED:
+            if (
+                loan.selected
+                or loan.leases
+                or loan.pulled is not None
+                or self._selected + len(body) > _MOST_SELECTED
+            ):
                 raise ProtocolError("it selected twice, too late or too much")
             loan.cuts = decode_select(body, loan.arrays.specs, loan.arrays.views)
             loan.selected = len(body)
             self._selected += len(body)
+
+    def on_pull(self, number: int, body: bytes) -> None:
+        if (loan := self._loans.get(number)) is not None:
+            if loan.pulled is not None or any(each.view is None for each in loan.arrays.buffers):
+                raise ProtocolError("it pulled twice, or pulled a GPU's memory")
+            loan.pulled = Pieces(decode_pull(body, loan.size_of))
+            loan.changes.notify()
+
+    def on_taken(self, number: int, body: bytes) -> None:
+        if (loan := self._loans.get(number)) is not None:
+            loan.answer = loan.answer or wire.TAKEN
+            self._count(loan, body)
+            loan.wake()
 
     def on_progress(self, number: int, body: bytes) -> None:
         if (loan := self._loans.get(number)) is not None:

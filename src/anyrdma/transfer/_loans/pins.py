@@ -11,8 +11,8 @@ from anyio.lowlevel import checkpoint
 
 from ... import Access, MemoryRegion
 from ..._util.bounce import should_pin
+from ..._util.event_loop import Owner
 from ..._util.layout import Buffer
-from ..._util.loop_thread import Owner
 from .._rails.devices import Device, close_all
 
 #: If one call has more small host arrays than this, they are left to be copied.
@@ -109,10 +109,10 @@ class Pins:
         self.remove(list(self._pins))
 
     def hold(
-        self, buffers: Sequence[Buffer], *, writing: bool
+        self, buffers: Sequence[Buffer], *, writing: bool, needed: bool = True
     ) -> tuple[list[Pin | None], set[Pin]]:
         """Return the pin that each buffer lies within, if any; and those to ``let_go`` after."""
-        if not self._pins:
+        if not (needed and self._pins):
             return [None] * len(buffers), set()
         found = [self._find(buffer, writing) for buffer in buffers]
         held = set(filter(None, found))

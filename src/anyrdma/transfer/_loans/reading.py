@@ -25,10 +25,11 @@ from .._protocol.spans import LONGEST_PIECE, Pieces, Place, Span, size_of, skip,
 from .._rails.devices import lacks_memory
 from .._rails.rails import Rail
 from .borrowing import Borrowed, Borrower
+from .copied import read_inline, read_shared
 from .leases import Lease, LocalArrays, has_short_runs
 from .pins import let_go
 from .planning import Planner
-from .session import WithdrawnError
+from .session import Session, WithdrawnError
 from .watching import Activity
 
 _SHORT_PIECE = 256 << 10
@@ -63,36 +64,58 @@ async def read(
             raise session.error()
 
     check()
-    pins, held = session.pins.hold(destination.buffers, writing=True)
+    numbers, routes, casts, _, _ = match
+    targets = {number: route.target for number, route in routes.items()}
+    buffers = destination.buffers
+    is_copied = offer.data is not None or (offer.can_be_pulled and session.rings is not None)
+    is_copied = is_copied and destination.is_on_host()
+    pins, held = session.pins.hold(buffers, writing=True, needed=not is_copied)
     try:
-        numbers, routes, casts, _, _ = match
-        targets = {number: route.target for number, route in routes.items()}
         if isinstance(numbers, range):
-            memory = LocalArrays(destination.buffers, pins, targets.get, casts)
+            memory = LocalArrays(buffers, pins, targets.get, casts)
         else:
-            buffers = dict(zip(numbers, destination.buffers, strict=True))
-            memory = LocalArrays(buffers, dict(zip(numbers, pins, strict=True)), targets.get, casts)
-        spans = _spans_of(offer, match)
+            by_number = dict(zip(numbers, buffers, strict=True))
+            memory = LocalArrays(
+                by_number, dict(zip(numbers, pins, strict=True)), targets.get, casts
+            )
+        spans = _spans_of(offer, match, are_whole=is_copied or bool(offer.homes))
         activity.nbytes = size_of(spans)
-        with anyio.CancelScope() as borrowed.reading:
-            if destination.work is not None:
-                await destination.work.wait()
-            await _Read(borrower, borrowed, offer, match, memory, activity, progress).run(spans)
-            if progress is not None and match.repeats:
-                # Tied arrays are filled too, and a bar's total counts them.
-                progress(sum([_size_of(number, offer, match) for number in match.repeats]))
+        count = _Meter(session, borrowed.number, activity, progress).count
+        if not is_copied:
+            with anyio.CancelScope() as borrowed.reading:
+                if destination.work is not None:
+                    await destination.work.wait()
+                await _Read(borrower, borrowed, offer, match, memory, count).run(spans)
+            check()
+        elif offer.data is not None:
+            await session.loop.checkpoint()
+            check()
+            read_inline(offer, match, memory, spans)
+            count(activity.nbytes)
+        elif not await read_shared(borrower, borrowed, match, memory, spans, count):
+            check()
+        if progress is not None and match.repeats:
+            # Tied arrays are filled too, and a bar's total counts them.
+            progress(sum([_size_of(number, offer, match) for number in match.repeats]))
     except anyio.get_cancelled_exc_class():
         session.rails.reset_failures()
+        raise
+    except WithdrawnError:
         raise
     except Exception:
         # If the loan has ended, that is what made the READs fail, and is the error to raise.
         check()
         raise
     finally:
-        await let_go(held)
-    check()
+        if held:
+            await let_go(held)
     check_in_place(destination.tensors)
+    if is_copied:
+        session.headers.post(wire.TAKEN, borrowed.number, wire.COUNT.pack(activity.moved))
+        borrowed.is_confirmed = True
+        return
 
+    check()
     session.headers.post(wire.DONE, borrowed.number, wire.COUNT.pack(activity.moved))
     activity.waiting_for = "the sender to confirm the read"
     with anyio.move_on_after(_CONFIRM_TIMEOUT, shield=True):
@@ -106,7 +129,36 @@ def _size_of(number: int, offer: OfferBody, match: Match) -> int:
     return (match.routes.get(number) or offer.specs[number]).nbytes
 
 
-def _spans_of(offer: OfferBody, match: Match) -> list[Span]:
+class _Meter:
+    """Counts the bytes of one read for all who want to know."""
+
+    __slots__ = ("_activity", "_number", "_progress", "_reported", "_session")
+
+    def __init__(
+        self,
+        session: Session,
+        number: int,
+        activity: Activity,
+        progress: Callable[[int], object] | None,
+    ) -> None:
+        self._session = session
+        self._number = number
+        self._activity = activity
+        self._progress = progress
+        self._reported = time.monotonic()
+
+    def count(self, size: int) -> None:
+        session, activity = self._session, self._activity
+        session.bytes_read += size
+        activity.note_progress(activity.moved + size)
+        if (now := time.monotonic()) - self._reported > _REPORT_PERIOD:
+            self._reported = now
+            session.headers.post(wire.PROGRESS, self._number, wire.COUNT.pack(activity.moved))
+        if size and self._progress is not None:
+            self._progress(size)
+
+
+def _spans_of(offer: OfferBody, match: Match, *, are_whole: bool) -> list[Span]:
     spans: list[Span] = []
     for number in match.numbers:
         if number in match.repeats:
@@ -118,7 +170,7 @@ def _spans_of(offer: OfferBody, match: Match) -> list[Span]:
             target = None if number in match.casts else route.target
             run = shortest_run(route.source, target)
         # A span that is one long run can be pinned where it lies.
-        if size > run >= _SHORT_PIECE:
+        if size > run >= _SHORT_PIECE and not are_whole:
             spans += [(number, start, run) for start in range(0, size, run)]
         elif size:
             spans.append((number, 0, size))
@@ -133,17 +185,14 @@ class _Read:
         offer: OfferBody,
         match: Match,
         memory: LocalArrays,
-        activity: Activity,
-        progress: Callable[[int], object] | None,
+        count: Callable[[int], None],
     ) -> None:
         self._borrower = borrower
         self._borrowed = borrowed
         self._rails = borrower.session.rails
         self._homes = offer.homes
         self._memory = memory
-        self._activity = activity
-        self._progress = progress
-        self._reported = time.monotonic()
+        self._count = count
         routes = match.routes
         #: The sender hears of these only if it is asked for a piece.
         self._cuts = {number: route.cut for number, route in routes.items() if route.cut}
@@ -223,17 +272,6 @@ class _Read:
             if not packed and (layout := self._sources.get(number))
         ]
         return split(spans, min(size_of(spans), min(runs) * _MOST_RUNS))[0] if runs else spans
-
-    def _count(self, size: int) -> None:
-        session, activity = self._borrower.session, self._activity
-        session.bytes_read += size
-        activity.note_progress(activity.moved + size)
-        if (now := time.monotonic()) - self._reported > _REPORT_PERIOD:
-            self._reported = now
-            moved = wire.COUNT.pack(activity.moved)
-            session.headers.post(wire.PROGRESS, self._borrowed.number, moved)
-        if self._progress is not None:
-            self._progress(size)
 
     async def _read(
         self,

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 
 import anyio
 
 from ... import RdmaError, RdmaStream
-from ..._util.loop_thread import Owner
+from ..._util.event_loop import Owner
+from ..._util.signals import Signal
 from ..._util.timers import Timers
 from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
 from .._rails.devices import Devices
 from .._rails.joining import Route
 from .._rails.rails import Rails
+from .._rails.sharing import Rings
 from .pins import Pins
 from .watching import Watch
 
@@ -38,14 +40,18 @@ class Session:
         devices: Devices,
         pins: Pins,
         timers: Timers,
+        owner: Owner,
         name: str,
     ) -> None:
         self.headers = HeaderStream(stream)
         self.rails = Rails(devices, self.headers, routes)
+        #: If the two agents share memory, which then carries the arrays in place of the rails.
+        self.rings: Rings | None = None
         self.devices = devices
         self.pins = pins
         self.name = name
-        self.owner = Owner()
+        self.owner = owner
+        self.loop = owner.loop
         self.watch = Watch(timers, name)
         self.bytes_sent = self.bytes_read = 0
         self.has_ended = False
@@ -55,6 +61,13 @@ class Session:
         self.is_closed = False
         #: Why it ended, unless either end closed it.
         self.cause: BaseException | None = None
+
+    def sleep_on(self, signal: Signal) -> Awaitable[object]:
+        return signal.wait(self.loop.new_event)
+
+    def close_rings(self) -> None:
+        if self.rings is not None:
+            self.rings.close()
 
     def refusal(self, body: bytes, what: str) -> Exception:
         """Return what to raise for a DECLINE or a REFUSE. ``what`` serves if it gives no reason."""

@@ -22,17 +22,24 @@ class HeaderStream:
         self.stream = stream
         # A queue of short messages would take several times the memory that is counted.
         self._outbox = bytearray()
+        self._held = b""
         self._posted = 0
         self._written = 0
         self._is_shut = False
         self._changes = Signal()
         self._line = anyio.Lock(fast_acquire=True)
 
-    def post(self, kind: int, number: int, body: bytes = b"") -> None:
-        """Send a message, or queue it. If the stream has ended, its reader will find out."""
+    def post(self, kind: int, number: int, body: bytes = b"", *, more: bool = False) -> None:
+        """Send a message, or queue it. If the stream has ended, its reader will find out.
+
+        :param more: whether another is about to be posted, with which this one had better go
+        """
         if self._is_shut:
             return
-        data = wire.frame(kind, number, body)
+        data, self._held = self._held + wire.frame(kind, number, body), b""
+        if more:
+            self._held = data
+            return
         if self._written == self._posted:
             try:
                 data = data[self.stream.send_nowait(data) :]

@@ -1,4 +1,4 @@
-"""The bodies of OFFER and SELECT, which describe arrays. No I/O."""
+"""The bodies of OFFER, SELECT and PULL, which describe arrays. No I/O."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 import struct
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from struct import Struct
 from types import MappingProxyType
 from typing import Any, Final, NamedTuple
@@ -17,13 +17,15 @@ from ..._util import trees
 from ..._util.layout import Spec, Structure
 from ..._util.ties import Ties
 from ..._util.views import Cut, View, reach_of
-from .spans import Place
+from .spans import Place, Span
 from .wire import ADDRESS_LIMIT, LONGEST_OFFER, MOST_NICS, ProtocolError
 
 LONGEST_HEADER: Final = 1 << 20
 MOST_ARRAYS: Final = 1_000_000
+#: The flags of an offer: its arrays' bytes are at its end; they can be had through shared memory.
+_IS_INLINE, _CAN_BE_PULLED = 1, 2
 
-_OFFER = Struct(">BBBxQIIIII")
+_OFFER = Struct(">BBBBQIIIII")
 _ROLE = Struct(">2xBxQ")
 _SPEC = Struct(">HHIBB")
 _VIEW = Struct(">IIQ")
@@ -60,6 +62,9 @@ class OfferBody(NamedTuple):
     role: int = Role.PLAIN
     #: For a reply, the number of the call.
     call: int = 0
+    #: The bytes of all the arrays, end to end, if they are short enough to come along.
+    data: bytes | None = None
+    can_be_pulled: bool = False
 
 
 def is_loan(structure: Structure, count: int) -> bool:
@@ -78,7 +83,7 @@ def role_of(body: bytes) -> tuple[int, int]:
 
 
 def encode_offer(offer: OfferBody) -> bytes:
-    header, structure, specs, views, homes, ties, tree, role, call = offer
+    header, structure, specs, views, homes, ties, tree, role, call, data, can_be_pulled = offer
     if len(specs) > MOST_ARRAYS:
         raise ValueError(f"an offer can have {MOST_ARRAYS} arrays, not {len(specs)}; send several")
     text = trees.encode(tree) if structure is Structure.TREE else b""
@@ -105,7 +110,9 @@ def encode_offer(offer: OfferBody) -> bytes:
         parts.append(bytes([nic]))
         parts += [_HOME.pack(rkey, address) for rkey, address, _ in places]
     counts = len(header), len(text), len(specs), len(groups), len(ties)
-    return b"".join([_OFFER.pack(structure, len(homes), role, call, *counts), *parts])
+    flags = _IS_INLINE * (data is not None) | _CAN_BE_PULLED * can_be_pulled
+    start = _OFFER.pack(structure, len(homes), role, flags, call, *counts)
+    return b"".join([start, *parts, data or b""])
 
 
 def _grouped(items: Mapping[int, Any]) -> list[tuple[Any, list[int]]]:
@@ -160,7 +167,7 @@ def decode_offer(body: bytes) -> OfferBody:
 
 
 def _decode_offer(body: bytes) -> OfferBody:
-    code, home_count, role, call, header_size, tree_size, count, view_count, tie_count = (
+    code, home_count, role, flags, call, header_size, tree_size, count, view_count, tie_count = (
         _OFFER.unpack_from(body)
     )
     structure, at = Structure(code), _OFFER.size + header_size + tree_size
@@ -201,9 +208,18 @@ def _decode_offer(body: bytes) -> OfferBody:
         nic, start, at = body[at], at + 1, at + 1 + count * _HOME.size
         fields = _HOME.iter_unpack(body[start:at])
         homes[nic] = [(rkey, address % ADDRESS_LIMIT, False) for rkey, address in fields]
+    data = None
+    if flags & _IS_INLINE:
+        if views:
+            raise ValueError("its arrays are inline, and have views")
+        start, at = at, at + sum([spec.nbytes for spec in specs])
+        data = body[start:at]
     if at != len(body):
         raise ValueError(f"it has {len(body)} bytes and describes {at}")
-    return OfferBody(header, structure, specs, views, homes, ties, tree, role, call)
+    can_be_pulled = bool(flags & _CAN_BE_PULLED)
+    return OfferBody(
+        header, structure, specs, views, homes, ties, tree, role, call, data, can_be_pulled
+    )
 
 
 def _decode_spec(body: bytes, at: int, named: bool) -> tuple[Spec, int]:
@@ -239,6 +255,23 @@ def _decode_view(body: bytes, at: int, specs: Sequence[Spec], views: dict[int, V
                 raise ValueError("the strides or the pages do not fit the arrays")
         views[number], checked = view, spec
     return end
+
+
+def encode_pull(numbers: Sequence[int]) -> bytes:
+    return _numbers("I", numbers)
+
+
+def decode_pull(body: bytes, size_of: Callable[[int], int]) -> list[Span]:
+    """Return a span for the whole of each array that is named, if those were lent."""
+    numbers, end = _numbers_at("I", body, 0, min(len(body) // 4, MOST_ARRAYS))
+    if end != len(body) or len(set(numbers)) != len(numbers):
+        raise ProtocolError("it sent a malformed pull")
+    spans = []
+    for number in numbers:
+        if not (size := size_of(number)):
+            raise ProtocolError("it asked for bytes that were not lent")
+        spans.append((number, 0, size))
+    return spans
 
 
 def encode_select(cuts: Mapping[int, Cut]) -> bytes:

@@ -23,13 +23,13 @@ MOST_SPANS: Final = 1024
 class Pieces:
     """What is left to read."""
 
-    def __init__(self, spans: Iterable[Span], longest: int) -> None:
+    def __init__(self, spans: Iterable[Span], longest: int = LONGEST_PIECE) -> None:
         self._spans = deque(spans)
         self._longest = longest
 
-    def take(self) -> list[Span]:
+    def take(self, longest: int | None = None) -> list[Span]:
         """Return the next piece, which is empty if there is none."""
-        spans, room = self._spans, self._longest
+        spans, room = self._spans, longest or self._longest
         piece: list[Span] = []
         while spans and room and len(piece) < MOST_SPANS:
             number, start, length = span = spans.popleft()
@@ -39,6 +39,9 @@ class Pieces:
             piece.append(span)
             room -= length
         return piece
+
+    def __bool__(self) -> bool:
+        return bool(self._spans)
 
     def put_back(self, spans: list[Span]) -> None:
         self._spans.extendleft(reversed(spans))

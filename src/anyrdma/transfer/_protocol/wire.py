@@ -27,7 +27,7 @@ OFFER_COST: Final = 1024
 HELLO, OFFER, RETURN, WITHDRAW, WANT, GRANT, RELEASE, DONE, DECLINE, CONFIRM, JOIN, JOINING = range(
     1, 13
 )
-PROOF, SELECT, REFUSE, PROGRESS = range(13, 17)
+PROOF, SELECT, REFUSE, PROGRESS, PULL, FILLED, FREED, TAKEN = range(13, 21)
 #: The first byte of a DECLINE or a REFUSE says whether a handler has raised. The reason follows.
 LONGEST_REASON: Final = 4096
 
@@ -43,6 +43,8 @@ _GRANT = Struct(">I")
 _PLACE = Struct(">IQ?")
 TICKET: Final = Struct(">Q")
 COUNT: Final = Struct(">Q")
+#: Where a chunk is in a ring, and its length.
+CHUNK: Final = Struct(">II")
 
 #: The least and the most bytes that each kind of message has.
 _LENGTHS = {
@@ -55,9 +57,11 @@ _LENGTHS = {
     RELEASE: (TICKET.size, TICKET.size),
     JOIN: (0, 1024),
     JOINING: (1, 1024),
-    **dict.fromkeys([PROGRESS, DONE], (COUNT.size, COUNT.size)),
+    **dict.fromkeys([PROGRESS, DONE, TAKEN], (COUNT.size, COUNT.size)),
     **dict.fromkeys([DECLINE, REFUSE], (0, 1 + LONGEST_REASON)),
-    **dict.fromkeys([RETURN, WITHDRAW, CONFIRM], (0, 0)),
+    **dict.fromkeys([RETURN, WITHDRAW, CONFIRM, FREED], (0, 0)),
+    PULL: (4, LONGEST_OFFER),
+    FILLED: (CHUNK.size, CHUNK.size),
 }
 ADDRESS_LIMIT: Final = 1 << 63
 
@@ -145,6 +149,10 @@ def check_hello(body: bytes) -> None:
 
 def encode_nics(nics: Sequence[NicTerms]) -> bytes:
     return bytes([len(nics)]) + b"".join(_NIC.pack(*nic) for nic in nics)
+
+
+def after_nics(body: bytes) -> bytes:
+    return body[1 + int.from_bytes(body[:1]) * _NIC.size :]
 
 
 def decode_nics(body: bytes) -> list[NicTerms]:

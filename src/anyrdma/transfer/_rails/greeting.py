@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import anyio
@@ -15,7 +17,8 @@ from .._protocol import wire
 from .._protocol.proofs import Proofs, Purpose
 from .._protocol.wire import ProtocolError
 from .joining import Route
-from .nics import Nic, pair_up
+from .nics import SOFT, Nic, pair_up
+from .sharing import attach, invite
 
 #: In seconds. A cancelled read waits this long for its READs, and then gives up their connection.
 _CANCEL_TIMEOUT = 0.5
@@ -23,14 +26,47 @@ _CANCEL_TIMEOUT = 0.5
 
 async def greet(
     stream: RdmaStream, nics: Sequence[Nic], options: Options, secret: Secret, *, dials: bool
-) -> list[Route]:
-    """Swap greetings, and read nothing beyond the peer's.
+) -> tuple[list[Route], mmap.mmap | None]:
+    """Swap greetings, and read nothing beyond the peer's. Return the rails and any shared memory.
+
+    The end that connects lists a way to map that memory after its NICs, and the other says after
+    its own whether it has.
 
     :raises PermissionError: if the secrets differ
     """
     ours = [nic.terms for nic in nics]
-    proofs, listed = await _prove(stream, secret, wire.encode_nics(ours), dials)
-    theirs = wire.decode_nics(listed)
+    shares = options.shared_memory and all(nic.device == SOFT for nic in nics)
+    with (
+        invite() if shares and dials else nullcontext((None, b"")) as (memory, invitation),
+        ExitStack() as unless_kept,
+    ):
+        if memory is not None:
+            unless_kept.enter_context(memory)
+
+        def own_list(heard: bytes | None) -> bytes:
+            nonlocal memory
+            if heard is None:
+                return wire.encode_nics(ours) + invitation
+            if shares and (memory := attach(wire.after_nics(heard))) is not None:
+                unless_kept.enter_context(memory)
+            return wire.encode_nics(ours) + (b"" if memory is None else b"\1")
+
+        proofs, listed = await _prove(stream, secret, own_list, dials)
+        routes = _routes(nics, wire.decode_nics(listed), options, proofs, dials)
+        if dials and not wire.after_nics(listed).startswith(b"\1"):
+            return routes, None
+        unless_kept.pop_all()
+        return routes, memory
+
+
+def _routes(
+    nics: Sequence[Nic],
+    theirs: Sequence[wire.NicTerms],
+    options: Options,
+    proofs: Proofs,
+    dials: bool,
+) -> list[Route]:
+    ours = [nic.terms for nic in nics]
     routes = [
         Route(
             nics[own],
@@ -52,7 +88,7 @@ async def greet(
 
 
 async def _prove(
-    stream: RdmaStream, secret: Secret, nics: bytes, dials: bool
+    stream: RdmaStream, secret: Secret, own_list: Callable[[bytes | None], bytes], dials: bool
 ) -> tuple[Proofs, bytes]:
     """Return the stream's proofs, and the peer's list of NICs, once the peer has proven itself.
 
@@ -67,14 +103,18 @@ async def _prove(
     hello = await _receive(stream, wire.HELLO, other_end)
     wire.check_hello(hello)
     proofs = Proofs(secret.key, own_hello, hello, dials=dials)
-    own_proof = proofs.make(Purpose.STREAM, nics) + nics
+
+    def own_proof(heard: bytes | None) -> bytes:
+        nics = own_list(heard)
+        return proofs.make(Purpose.STREAM, nics) + nics
+
     if dials:
-        await stream.send(wire.frame(wire.PROOF, own_end, own_proof))
+        await stream.send(wire.frame(wire.PROOF, own_end, own_proof(None)))
     proof = await _receive(stream, wire.PROOF, other_end)
     listed = proof[wire.PROOF_SIZE :]
     is_proven = proofs.is_proven(Purpose.STREAM, listed, proof)
     if not dials:
-        answer = own_proof if is_proven else bytes(wire.PROOF_SIZE)
+        answer = own_proof(listed) if is_proven else bytes(wire.PROOF_SIZE)
         await stream.send(wire.frame(wire.PROOF, own_end, answer))
     if not is_proven:
         raise PermissionError(errno.EACCES, f"the secrets differ: {secret.advice}")

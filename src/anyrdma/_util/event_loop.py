@@ -1,8 +1,8 @@
 """The running event loop's cheapest checkpoints and events.
 
 anyio looks up the running library at every call, which costs a fifth as much as a checkpoint. So a
-fabric picks the few calls that every message makes, once. All else goes through anyio, and that
-includes every wait for a descriptor.
+fabric or an agent picks the calls that every message makes, once. All else goes through anyio,
+and that includes every wait for a descriptor.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from typing import Any
 import anyio
 from anyio.lowlevel import checkpoint, checkpoint_if_cancelled
 
-from ..._util.interrupts import PROTECTED
-from ..._util.signals import Event
+from .interrupts import PROTECTED
+from .signals import Event
 
 
 @dataclass(slots=True, kw_only=True)
@@ -47,12 +47,29 @@ class EventLoop:
         return get_ident() == self.thread and current_token() is None
 
     def let_go(self) -> None:
-        """Match no caller from now on, and suit any event loop: the fabric has ended, or forked."""
+        """Match no caller from now on, and suit any event loop: its owner has ended, or forked."""
         self.identity, self.thread = object(), None
         self.checkpoint = self.let_others_run = self.before_work = checkpoint
         self.after_prompt_work = None
         self.checkpoint_if_cancelled = checkpoint_if_cancelled
         self.new_event = anyio.Event
+
+
+class Owner:
+    """The event loop that an agent was made on. A call from another would hang, or corrupt it."""
+
+    __slots__ = ("_token", "loop")
+
+    def __init__(self) -> None:
+        self._token = current_token()
+        self.loop = running_loop()
+
+    def check_caller(self) -> None:
+        if self.loop.identify() != self.loop.identity and current_token() != self._token:
+            raise RuntimeError(
+                "this agent, with all that it made, belongs to another thread or event loop; open "
+                "an agent in each, or use open_blocking_agent, which any thread may call"
+            )
 
 
 def running_loop() -> EventLoop:
