@@ -11,6 +11,7 @@ from host_dask import DaskComm
 from host_group import MovingPages
 from host_holding import Holding
 from host_isolation import Isolated
+from host_sharing import BlockingRead, SharedBuffers, ShortTransfers
 from host_transfer import Anyrdma, Layout, Mooncake, Nixl
 from host_trial import Fastest, Side, Trial
 from host_waking import SleepingReader
@@ -95,9 +96,13 @@ def holding_case(name: str, ours: Holding) -> Case:
     return Case({f"register and send, {name}": "CPU µs"}, ours, Holding(), "nothing held", 1.2)
 
 
-def transfer_cases(key: str, name: str, layout: Layout, target: float) -> dict[str, Case]:
-    def beside(peer_name: str, *peers: Side, target: float | None = None) -> Case:
-        ours, peer = Isolated(Anyrdma(layout)), Isolated(Fastest(peers))
+def transfer_cases(
+    key: str, name: str, layout: Layout, target: float, shared_target: float
+) -> dict[str, Case]:
+    def beside(
+        peer_name: str, *peers: Side, target: float | None = None, shared: bool = False
+    ) -> Case:
+        ours, peer = Isolated(Anyrdma(layout, shared)), Isolated(Fastest(peers))
         return Case({name: "ms"}, ours, peer, peer_name, target)
 
     def nixl(tcp: bool) -> list[Side]:
@@ -107,7 +112,9 @@ def transfer_cases(key: str, name: str, layout: Layout, target: float) -> dict[s
         key: beside("NIXL, Mooncake", *nixl(tcp=True), Mooncake(layout), target=target),
         f"{key}-nixl": beside("NIXL on TCP", *nixl(tcp=True)),
         f"{key}-mooncake": beside("Mooncake on TCP", Mooncake(layout)),
-        f"{key}-shared": beside("NIXL's default", *nixl(tcp=False)),
+        f"{key}-shared": beside(
+            "NIXL's default", *nixl(tcp=False), target=shared_target, shared=True
+        ),
     }
 
 
@@ -180,15 +187,41 @@ CASES = {
     "dask-64m": replace(dask_case("Dask, 64 MiB frames", 64 * MIB), target=0.8),
     "dask-1m": dask_case("Dask, 1 MiB frames", MIB),
     "dask-small": dask_case("Dask, a small request and its reply", 0),
-    **transfer_cases("transfer", "a transfer of 8 MiB", Layout(8 * MIB), 0.6),
-    **transfer_cases("pages", "a transfer of 1,024 scattered pages", Layout(PAGE, 1024, 4096), 1.0),
+    **transfer_cases("transfer", "a transfer of 8 MiB", Layout(8 * MIB), 0.6, 1.5),
+    **transfer_cases(
+        "pages", "a transfer of 1,024 scattered pages", Layout(PAGE, 1024, 4096), 1.0, 0.5
+    ),
+    "short": Case(
+        {"a transfer of 4 KiB, both ends": "CPU µs"},
+        ShortTransfers(),
+        ShortTransfers(on_stream=True),
+        "a round trip",
+    ),
+    "busy-thread": Case(
+        {"a blocking read of 64 MiB, beside a busy thread": "ms"},
+        BlockingRead(is_busy=True),
+        BlockingRead(is_busy=False),
+        "an idle one",
+        target=3.0,
+        backends=("asyncio",),
+    ),
+    "shared-buffers": Case(
+        {"shared by a busy peer, of 200": "KiB", "shared by a quiet peer, of 200": "KiB"},
+        SharedBuffers(200),
+        Given(16 << 10, 256),
+        "the limit",
+        target=1.0,
+        backends=("asyncio",),
+        timed=False,
+    ),
     "broadcast-pages": broadcast_case(320_000),
     "broadcast-million": broadcast_case(1_000_000),
     "weights": Case(
-        {"publishing 269 MB of weights": "ms", "pulling 269 MB of weights": "ms"},
+        {"publishing and pulling 269 MB of weights": "ms"},
         Sync("time"),
         OneCopy(),
         "one copy",
+        target=3.0,
     ),
     "weights-bytes": Case(
         {"moved for half of the columns": "MB"},

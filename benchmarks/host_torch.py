@@ -38,7 +38,7 @@ def run_rank(rank: int, size: int, rounds: int, store: str) -> Iterator[dict[str
         dist.all_reduce(figures := torch.tensor(figure), dist.ReduceOp.MAX)
         return figures.item()
 
-    def result(case: str, unit: str, figures: dict[str, float], target: float | None) -> Any:
+    def result(case: str, unit: str, figures: dict[str, float], targets: dict[int, float]) -> Any:
         ours, theirs = (figures[name] for name in BACK_ENDS)
         return {
             "case": f"{case}, {size} ranks",
@@ -48,7 +48,7 @@ def run_rank(rank: int, size: int, rounds: int, store: str) -> Iterator[dict[str
             "peer": theirs,
             "peer_name": "Gloo",
             "ratio": ours / theirs if theirs else None,
-            "target": target if size == 2 else None,
+            "target": targets.get(size),
             "better": "lower",
         }
 
@@ -73,13 +73,23 @@ def run_rank(rank: int, size: int, rounds: int, store: str) -> Iterator[dict[str
         dist.all_reduce(huge, group=groups[name])
         growth[name] = largest(memory("VmHWM") - before)
     del huge
-    yield result("all-reduce 256 MiB: extra memory", "MiB", growth, None)
+    yield result("all-reduce 256 MiB: extra memory", "MiB", growth, {})
 
     large, one = torch.empty(64 * MIB // 4).fill_(0), torch.zeros(1)
-    yield result("all-reduce 64 MiB", "ms", seconds(partial(dist.all_reduce, large), 3, 1e3), 1.0)
-    yield result("broadcast 64 MiB", "ms", seconds(partial(dist.broadcast, large, 0), 3, 1e3), 1.0)
     yield result(
-        "all-reduce one number", "us", seconds(partial(dist.all_reduce, one), 200, 1e6), 1.5
+        "all-reduce 64 MiB",
+        "ms",
+        seconds(partial(dist.all_reduce, large), 3, 1e3),
+        {2: 0.6, 4: 0.9},
+    )
+    yield result(
+        "broadcast 64 MiB",
+        "ms",
+        seconds(partial(dist.broadcast, large, 0), 3, 1e3),
+        {2: 0.5, 4: 0.9},
+    )
+    yield result(
+        "all-reduce one number", "us", seconds(partial(dist.all_reduce, one), 200, 1e6), {2: 1.0}
     )
     dist.destroy_process_group()
 

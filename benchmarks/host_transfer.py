@@ -12,7 +12,7 @@ import numpy
 from host_trial import HOST, Figures, TwoProcesses, report
 from host_workloads import seconds_per_call
 
-from anyrdma import transfer
+from anyrdma import Options, transfer
 
 SOURCE, DESTINATION = 0, 1
 
@@ -54,6 +54,7 @@ class Layout:
 @dataclass(frozen=True)
 class Anyrdma(TwoProcesses):
     layout: Layout
+    shared_memory: bool = True
 
     def _pages(self, end: int, array: numpy.ndarray) -> object:
         if self.layout.pool == 1:
@@ -73,7 +74,8 @@ class Anyrdma(TwoProcesses):
     async def _drive(self, pipe: Pipe, port: int) -> None:
         array = self.layout.array(DESTINATION)
         pages = self._pages(DESTINATION, array)
-        async with transfer.open_agent(HOST, provider="soft") as agent:
+        options = Options(shared_memory=self.shared_memory)
+        async with transfer.open_agent(HOST, provider="soft", options=options) as agent:
             await agent.register(array)
             peer = await agent.connect(HOST, port)
 

@@ -13,7 +13,7 @@ import anyio
 import numpy
 from host_trial import HOST, Figures, TwoProcesses, report
 
-from anyrdma import weights
+from anyrdma import Options, weights
 from anyrdma.weights._planning import Manifest, Need, plan
 from anyrdma.weights._shards import Shards
 
@@ -53,7 +53,7 @@ def _bytes_on_loopback() -> int:
 class Sync(TwoProcesses):
     """One process has all the trainer's ranks, and the other is one rank of a replica."""
 
-    #: For "bytes", nothing else may use loopback.
+    #: For "bytes", all goes over loopback, and nothing else may use that.
     measure: Literal["time", "bytes", "memory"]
     trainers: int = 2
     replicas: int = 1
@@ -80,14 +80,16 @@ class Sync(TwoProcesses):
     async def _drive(self, pipe: Pipe, server: tuple[list[int], float]) -> None:
         ports, publishing = server
         own = _part(0, self.replicas, -1, "float16", 1)
+        sources = [(HOST, port) for port in ports]
+        options = Options(shared_memory=self.measure != "bytes")
         resident, moved = _mebibytes("VmRSS"), _bytes_on_loopback()
-        async with weights.open_subscriber([(HOST, p) for p in ports], provider="soft") as source:
+        async with weights.open_subscriber(sources, provider="soft", options=options) as source:
             await source.pull_into(own)
             moved = _bytes_on_loopback() - moved
             start = perf_counter()
             await source.pull_into(own)
             figures = {
-                "time": (publishing * 1e3, (perf_counter() - start) * 1e3),
+                "time": ((publishing + perf_counter() - start) * 1e3,),
                 "bytes": (moved / 1e6,),
                 "memory": (_mebibytes("VmHWM") - resident,),
             }
@@ -103,17 +105,17 @@ class OneCopy:
         start = perf_counter()
         for name, array in source.items():
             copy[name][...] = array
-        return ((perf_counter() - start) * 1e3,) * 2
+        return ((perf_counter() - start) * 1e3,)
 
 
-@dataclass(frozen=True)
 class Given:
-    """A figure that is known, such as a limit."""
+    """Figures that are known, such as limits."""
 
-    figure: float
+    def __init__(self, *figures: float) -> None:
+        self._figures = figures
 
     def run(self, backend: str) -> Figures:
-        return (self.figure,)
+        return self._figures
 
 
 @dataclass(frozen=True)

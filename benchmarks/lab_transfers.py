@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import anyio
 import numpy as np
-from lab_costs import MIB, bulk, run_cases, tcp_pairs
+from lab_costs import MIB, bulk, round_trips, run_cases, tcp_pairs
 from lab_work import HOST, PAGES, TRANSFER_CASES, report
 
 from anyrdma import Access, transfer
@@ -47,8 +47,8 @@ class Job(NamedTuple):
     select: object = None
 
 
-def whole() -> Job:
-    source, destination = noise(SIZE), np.ones(SIZE, "u1")
+def whole(size: int = SIZE) -> Job:
+    source, destination = noise(size), np.ones(size, "u1")
     return Job(
         [source], [destination], lambda: source, lambda: destination, lambda: (source, destination)
     )
@@ -126,6 +126,12 @@ async def tcp() -> AsyncIterator[Work]:
 
 
 @asynccontextmanager
+async def tcp_round_trip() -> AsyncIterator[Work]:
+    async with tcp_pairs(1) as pairs:
+        yield partial(round_trips, pairs, 1), lambda: True
+
+
+@asynccontextmanager
 async def read_batch() -> AsyncIterator[Work]:
     source, destination = noise(PAGES * PAGE), np.ones(PAGES * PAGE, "u1")
     there, here = (CHANCE.permutation(PAGES) for _ in range(2))
@@ -148,6 +154,8 @@ def sides(case: str) -> tuple[AbstractAsyncContextManager[Work], AbstractAsyncCo
     if case == "paged":
         there, here = (shuffled(LAYER_PAGES)[: PAGES // LAYERS] for _ in range(2))
         return transfers(paged(LAYERS, LAYER_PAGES, there, here)), read_batch()
+    if case == "short":
+        return transfers(whole(PAGE)), tcp_round_trip()
     if case in ("columns", "columns-adjacent"):
         here = np.arange(PAGES)
         # Pages that are adjacent at both ends are joined into a few long READs.
