@@ -10,7 +10,7 @@ SOURCE = Path(__file__).parent.parent / "src" / "anyrdma"
 
 #: Named tuples, enums, os, libibverbs and asyncio export these, in spite of the underscore.
 PUBLIC = {
-    *("_replace", "_name_", "_exit", "_ibv_query_gid_table"),
+    *("_asdict", "_replace", "_name_", "_exit", "_ibv_query_gid_table"),
     *("_get_running_loop", "_set_running_loop", "_unregister_task"),
 }
 

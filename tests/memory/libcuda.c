@@ -2,6 +2,7 @@
  * It knows one allocation, on GPU 1, and refuses each call that the documentation forbids. */
 #define _GNU_SOURCE
 #include <stddef.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -12,7 +13,7 @@ typedef unsigned long long pointer;
 
 /* The test sets these. */
 pointer base, size;
-int has_dmabuf = 1, managed, is_virtual, has_context_flags = 1, has_faulted;
+int has_dmabuf = 1, managed, is_virtual, has_context_flags = 1, has_faulted, bus;
 /* And it reads these. */
 pointer exported_base, exported_size;
 int synchronous, retained, pushed, context_flags = 4, handles;
@@ -40,6 +41,12 @@ int cuDeviceGet(int *device, int ordinal) {
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     REQUIRE(attribute == 124 && device == 71, INVALID_VALUE);
     *value = has_dmabuf;
+    return OK;
+}
+
+int cuDeviceGetPCIBusId(char *text, int length, int device) {
+    REQUIRE(device == 71 && length >= 13, INVALID_VALUE);
+    snprintf(text, length, "0000:%02X:00.0", bus);
     return OK;
 }
 

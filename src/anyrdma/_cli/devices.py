@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import click
 from rich.text import Text
 
 import anyrdma
 
+from .._util import topology
 from .output import print_json, print_table
 from .parameters import json_option
 
@@ -19,14 +21,43 @@ _HEADINGS = ("DEVICE", "PORT", "STATE", "RATE", "INDEX", "GID", "IP", "TYPE", "I
 @click.command()
 @json_option
 def devices(as_json: bool) -> None:
-    """List RDMA devices, their ports and GID tables."""
+    """List RDMA devices, their ports, GID tables and nearest GPUs."""
     found = anyrdma.devices()
+    places = _places(found)
     if as_json:
-        print_json([_device_json(device) for device in found])
+        print_json([_device_json(device) | places[device.name]._asdict() for device in found])
     elif found:
-        print_table(_HEADINGS, (row for device in found for row in _rows(device)))
+        rows = ([*row, *places[device.name].cells()] for device in found for row in _rows(device))
+        print_table([*_HEADINGS, "NUMA", "GPUS"], rows)
     else:
         click.echo("No RDMA devices. The soft provider needs none; see `anyrdma doctor`.", err=True)
+
+
+class _Place(NamedTuple):
+    numa_node: int | None
+    nearest_gpus: list[str]
+
+    def cells(self) -> list[str]:
+        node = "-" if self.numa_node is None else str(self.numa_node)
+        return [node, ",".join(self.nearest_gpus) or "-"]
+
+
+def _places(found: list[anyrdma.DeviceInfo]) -> dict[str, _Place]:
+    """Give each device its node, and the GPUs whose memory a transfer would prefer it for."""
+    locations = {device.name: topology.locate_nic(device.name) for device in found}
+    places = {name: _Place(location.node, []) for name, location in locations.items()}
+    active = [
+        device.name
+        for device in found
+        if any(port.state is anyrdma.PortState.ACTIVE for port in device.ports)
+    ]
+    for gpu in topology.gpus():
+        nics = [locations[name] for name in active]
+        distances = topology.distances_from_gpu(topology.locate_gpu(gpu), nics)
+        for name, distance in zip(active, distances, strict=True):
+            if not distance:
+                places[name].nearest_gpus.append(gpu)
+    return places
 
 
 def _rows(device: anyrdma.DeviceInfo) -> Iterator[list[str | Text]]:

@@ -19,6 +19,7 @@ int cuInit(unsigned flags);
 int cuGetErrorName(int error, const char **name);
 int cuDeviceGet(int *device, int ordinal);
 int cuDeviceGetAttribute(int *value, int attribute, int device);
+int cuDeviceGetPCIBusId(char *text, int length, int device);
 int cuDevicePrimaryCtxRetain(void **context, int device);
 int cuDevicePrimaryCtxRelease_v2(int device);
 int cuCtxPushCurrent_v2(void *context);
@@ -77,6 +78,12 @@ class Driver:
     def gpu_of(self, address: int) -> int:
         """Return the ordinal of the GPU that has this memory."""
         return int(self.get("cuPointerGetAttribute", _POINTER_DEVICE_ORDINAL, address))
+
+    def bus_id_of(self, gpu: int) -> str:
+        """Return a GPU's PCI address, such as ``0000:3B:00.0``."""
+        text = self.ffi.new("char[32]")
+        self.call("cuDeviceGetPCIBusId", text, len(text), self.get("cuDeviceGet", gpu))
+        return os.fsdecode(self.ffi.string(text))
 
     @contextmanager
     def retained(self, gpu: int) -> Iterator[object]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import errno
 import logging
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, final
 
 import anyio
@@ -38,9 +39,10 @@ from ._offer import header_bytes
 from ._peer import Peer, PeerStatistics
 from ._protocol.wire import ProtocolError, VersionError
 from ._publishing import Publication, Publications, encode_name
+from ._rails.choosing import NicChoice, choose_nics
 from ._rails.devices import Devices
 from ._rails.greeting import greet
-from ._rails.nics import SOFT, Nic, RailNames, find_nics, nic_at, nic_of, rail_names
+from ._rails.nics import SOFT, RailNames
 from ._rails.sharing import Rings, may_share
 from ._serving import Handler, serve
 
@@ -77,17 +79,14 @@ class Agent:
         self,
         fabric: Fabric,
         listener: RdmaListener | None,
-        nics: Sequence[Nic],
-        own_nic: Nic | None,
+        nics: NicChoice,
         options: Options,
         secret: Secret,
         tasks: TaskGroup,
     ) -> None:
         self._fabric = fabric
         self._port = 0 if listener is None else listener.extra(SocketAttribute.local_port)
-        #: If there are none, each peer's rail is the NIC of its stream.
         self._nics = nics
-        self._own_nic = own_nic
         self._options = options
         self._secret = secret
         self._tasks = tasks
@@ -136,7 +135,7 @@ class Agent:
         attempts = 0
         while True:
             self._check_open()
-            with intending_tcp(bool(self._nics)):
+            with intending_tcp(self._nics.explains_tcp):
                 stream = await self._fabric.connect(host, port, self._options)
             attempts += 1
             try:
@@ -258,13 +257,8 @@ class Agent:
             del arrays
         with described:
             await checkpoint()
-            nics = self._nics
-            # With a wildcard for a host, the devices in use are a better guess than the first.
-            if not nics and self._own_nic and (self._own_nic.address or not self._devices.opened):
-                nics = [self._own_nic]
-            for nic in nics:
-                await self._devices.open(nic)
-            pinned = await self._pins.add(described.buffers, list(self._devices.opened.values()))
+            devices_for = partial(self._nics.devices_for, self._devices)
+            pinned = await self._pins.add(described.buffers, devices_for)
         if self._is_closed:
             # The agent may have let go of its other pins already.
             await pinned.aclose()
@@ -278,14 +272,16 @@ class Agent:
 
     async def _greet(self, stream: RdmaStream, ended: anyio.Event, *, dials: bool) -> Peer:
         """Greet until that succeeds, fails or times out, or until another task sets ``ended``."""
+        host = stream.extra(SocketAttribute.remote_address)[0]
         timeout = self._options.connect_timeout if dials else self._options.handshake_timeout
         routes = memory = failure = None
 
         async def exchange_greetings() -> None:
             nonlocal routes, memory, failure
             try:
-                nics = self._nics or [await nic_of(stream)]
+                nics = await self._nics.nics_for(stream)
                 routes, memory = await greet(stream, nics, self._options, self._secret, dials=dials)
+                self._nics.check_routes(host, nics, routes)
             except Exception as error:
                 failure = error
             if isinstance(failure, UnsupportedError | VersionError | PermissionError):
@@ -309,7 +305,6 @@ class Agent:
                 memory.close()
             await anyio.aclose_forcefully(stream)
             raise
-        host = stream.extra(SocketAttribute.remote_address)[0]
         port = stream.extra(SocketAttribute.remote_port)
         name = f"{host} port {port}"
         session = Session(
@@ -317,6 +312,7 @@ class Agent:
         )
         if memory is not None:
             session.rings = Rings(memory, session.headers, self._timers, dials=dials)
+        session.rails.on_fallback = partial(self._nics.warn_of_spare, host)
         return Peer(session, self._publications, self._options.close_timeout)
 
     def _start(self, peer: Peer) -> Peer:
@@ -441,23 +437,24 @@ async def open_agent(
     :param port: 0 for any free one, or ``None`` for an agent that only connects to others
     :param secret: what a peer must know. The default is ``ANYRDMA_SECRET``, or else a random one in
         ``~/.config/anyrdma/secret``. With ``False`` at both ends, none is needed.
-    :param rails: the NICs that carry arrays: ``"all"``, or local addresses or names of devices.
-        The default is ``ANYRDMA_RAILS``, or else for each peer the NIC that reaches it.
+    :param rails: the NICs that carry arrays: ``"nearest"``, ``"all"``, or local addresses or names
+        of devices. The default is ``ANYRDMA_RAILS``, or else for each peer the NIC that reaches it.
+        If that is no RDMA device and the peer is on another host, it is ``"nearest"``.
     :param provider: as for :func:`anyrdma.open_fabric`, and so is ``spin``
     """
     options = Options() if options is None else options
     options = replace(options, shared_memory=may_share(options))
     shared = await find_secret(secret)
-    nics = await find_nics(*rail_names(rails), provider)
-    if nics and (await choose_provider(None, provider)).provider != SOFT:
+    nics = await choose_nics(rails, provider)
+    if nics.named and (await choose_provider(None, provider)).provider != SOFT:
         # The rails have been checked, and headers may go over a network that has no device.
         provider = "auto"
     async with open_fabric(provider, spin) as fabric, AsyncExitStack() as afterwards:
-        with intending_tcp(bool(nics)):
+        with intending_tcp(nics.explains_tcp):
             listener = None if port is None else await fabric.listen(host, port, options)
-        own_nic = None if nics else await nic_at(host or None, provider)
+        await nics.note_host(host, provider)
         async with background_tasks() as tasks:
-            agent = Agent(fabric, listener, nics, own_nic, options, shared, tasks)
+            agent = Agent(fabric, listener, nics, options, shared, tasks)
             afterwards.callback(agent._let_go)
             if listener is not None:
                 tasks.start_soon(agent._listen, listener)

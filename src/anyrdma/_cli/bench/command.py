@@ -84,7 +84,7 @@ def _list_option(
     item=click.IntRange(1, MAX_DEPTH),
     most=MAX_DEPTH,
     default="2,16",
-    help="SENDs, WRITEs or READs in flight, for throughput.",
+    help="SENDs, WRITEs, READs or transfers in flight, for throughput.",
 )
 @click.option(
     "--time", type=SecondsType(), default="250ms", show_default=True, help="The time for each row."
@@ -113,6 +113,7 @@ def _list_option(
     type=SecondsType(allow_zero=True),
     help="How long to poll before sleeping; 0 turns that off.  [default: the library's]",
 )
+@click.option("--rails", metavar="NICS", help="For transfers: nearest, all, devices or addresses.")
 @timeout_option("30", help="How long any one step may take.")
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
 @provider_option
@@ -145,6 +146,7 @@ def bench(
       anyrdma bench --tcp
       anyrdma bench --listen
       anyrdma bench node2 --tests write,read --sizes 4k,1m --depths 1,64
+      anyrdma bench node2 --tests transfer --sizes 16m --depths 4
     """
     settings = Settings(**shared)
     _check_usage(ctx, settings)
@@ -200,4 +202,5 @@ def _child_arguments(settings: Settings, place: Address, trials: list[Trial]) ->
         f"--timeout={settings.timeout}",
         f"--max-bytes={max(trial.cycle_bytes for trial in trials)}",
         *([] if settings.spin is None else [f"--spin={settings.spin}"]),
+        *([] if settings.rails is None else [f"--rails={settings.rails}"]),
     ]

@@ -2,9 +2,10 @@
 
 import math
 import random
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -15,7 +16,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
 import anyrdma
-from anyrdma import RdmaAttribute
+from anyrdma import RdmaAttribute, transfer
 
 from ..output import FAILURES, describe
 from ..parameters import Address, format_size
@@ -34,6 +35,7 @@ from .protocol import (
 )
 from .results import Result
 from .streams import StreamWorkload
+from .transfers import transfer_workload
 
 #: Rounds are kept about this short, so that a timeout means a stall however long the trial is.
 _ROUND_SECONDS = 1.0
@@ -48,9 +50,14 @@ class Settings:
     provider: str
     backend: str
     spin: float | None
+    rails: str | None
     timeout: float
     quiet: bool
     as_json: bool
+
+    @property
+    def for_agents(self) -> dict[str, Any]:
+        return {"provider": self.provider, "spin": self.spin, "rails": self.rails}
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Client:
     control: Control
     host: str
     timeout: float
+    for_agents: dict[str, Any] = field(default_factory=dict)
 
     async def greet(self) -> None:
         with deadline(self.timeout):
@@ -71,7 +79,14 @@ class Client:
         """Run ``trial`` for ``count`` messages, rounded up to whole cycles, or else ``seconds``."""
         async with AsyncExitStack() as stack:
             with deadline(self.timeout):
-                workload = await self._connect(stack, trial)
+                await self.control.send(**asdict(trial))
+                answer = await self.control.receive()
+            port = number(answer, "port", 1, 65535)
+            if trial.test == "transfer":
+                workload = await self._connect_agent(stack, trial, port, str(answer.get("secret")))
+            else:
+                with deadline(self.timeout):
+                    workload = await self._connect(stack, trial, port)
             # The first round takes the page faults and the cold caches, and is not counted.
             cycles = 2
             elapsed = await self._round(workload, Result(trial), cycles)
@@ -83,6 +98,7 @@ class Client:
                 fitting = int(cycles * span / elapsed) + 1
                 cycles = int(min(fitting, cycles * _GROWTH, MAX_CYCLES, wanted - result.cycles))
                 elapsed = await self._round(workload, result, cycles)
+            result.details = workload.details()
             await self.control.send(cycles=0)
         return result
 
@@ -114,10 +130,19 @@ class Client:
         result.seconds += elapsed
         return elapsed
 
-    async def _connect(self, stack: AsyncExitStack, trial: Trial) -> Workload:
+    async def _connect_agent(
+        self, stack: AsyncExitStack, trial: Trial, port: int, secret: str
+    ) -> Workload:
+        # An agent has tasks, so it cannot be opened within a deadline that it outlasts.
+        opening = transfer.open_agent(None, None, secret=secret, **self.for_agents)
+        agent = await stack.enter_async_context(opening)
+        with deadline(self.timeout):
+            peer = await agent.connect(self.host, port)
+            await self.control.receive()
+            return await transfer_workload(agent, peer, trial, serving=False)
+
+    async def _connect(self, stack: AsyncExitStack, trial: Trial, port: int) -> Workload:
         control, keep = self.control, stack.enter_async_context
-        await control.send(**asdict(trial))
-        port = number(await control.receive(), "port", 1, 65535)
         if trial.test == "tcp":
             socket = await keep(await anyio.connect_tcp(self.host, port))
             await control.receive()
@@ -149,6 +174,7 @@ class Server:
     max_bytes: int
     timeout: float
     reporter: Reporter
+    for_agents: dict[str, Any] = field(default_factory=dict)
 
     async def serve(self, address: Address, *, once: bool) -> bool:
         """Serve clients in turn, as two at once would spoil each other's figures."""
@@ -196,8 +222,12 @@ class Server:
 
     async def _run(self, control: Control, host: str, trial: Trial) -> None:
         async with AsyncExitStack() as stack:
+            if trial.test == "transfer":
+                workload = await self._accept_agent(stack, control, host, trial)
+            else:
+                with deadline(self.timeout):
+                    workload = await self._accept(stack, control, host, trial)
             with deadline(self.timeout):
-                workload = await self._accept(stack, control, host, trial)
                 message = await control.receive()
             while cycles := number(message, "cycles", 0, MAX_CYCLES):
                 with deadline(self.timeout):
@@ -208,6 +238,19 @@ class Server:
                     await control.receive()
                     await control.send(intact=workload.intact())
                     message = await control.receive()
+
+    async def _accept_agent(
+        self, stack: AsyncExitStack, control: Control, host: str, trial: Trial
+    ) -> Workload:
+        # The agent lends only random bytes, and its secret is for this one trial.
+        secret = secrets.token_hex()
+        opening = transfer.open_agent(host, secret=secret, **self.for_agents)
+        agent = await stack.enter_async_context(opening)
+        with deadline(self.timeout):
+            await control.send(port=agent.port, secret=secret)
+            workload = await transfer_workload(agent, await agent.accept(), trial, serving=True)
+            await control.send(remote=None)
+        return workload
 
     async def _accept(
         self, stack: AsyncExitStack, control: Control, host: str, trial: Trial
@@ -240,7 +283,7 @@ async def serve(settings: Settings, place: Address, max_bytes: int, once: bool) 
     quiet_text = settings.quiet and not settings.as_json
     reporter = Reporter(settings.as_json, muted={"disconnected"} if quiet_text else set())
     async with anyrdma.open_fabric(provider=settings.provider, spin=settings.spin) as fabric:
-        server = Server(fabric, max_bytes, settings.timeout, reporter)
+        server = Server(fabric, max_bytes, settings.timeout, reporter, settings.for_agents)
         return await server.serve(place, once=once)
 
 
@@ -253,7 +296,7 @@ async def measure(
             stream = await fabric.connect(*place)
         # A name may have several addresses, and the trials must use the one that answered.
         host = peer_of(stream).host
-        client = Client(fabric, Control(stream), host, settings.timeout)
+        client = Client(fabric, Control(stream), host, settings.timeout, settings.for_agents)
         await client.greet()
         rows = []
         with progress(len(trials), quiet=settings.quiet) as show:
@@ -262,7 +305,7 @@ async def measure(
                 try:
                     result = await client.measure(trial, seconds, count)
                 except ValueError as error:
-                    raise BenchError(f"the device cannot run this trial: {error}") from error
+                    raise BenchError(f"this host cannot run the trial: {error}") from error
                 rows.append(result.figures())
         return {
             "provider": stream.extra(RdmaAttribute.provider),

@@ -5,7 +5,8 @@ Client                     Server
 =========================  ==========================================================
 ``version``                ``version``
 a :class:`Trial`           ``port``, where the client connects for the data, and then
-                           ``remote``, the server's memory
+                           ``remote``, the server's memory. An agent's port comes
+                           with a ``secret``.
 ``cycles`` and ``seed``    ``ready``, and the round runs
 ``done``                   ``intact``
 ``cycles`` of 0            nothing: the trial is over, and another may follow
@@ -32,7 +33,7 @@ PORT = 7175
 
 STREAM_TESTS = ("stream", "tcp")
 RDMA_TESTS = ("stream", "send", "write", "read")
-TESTS = (*RDMA_TESTS, "tcp")
+TESTS = (*RDMA_TESTS, "tcp", "transfer")
 MODES = ("latency", "throughput")
 
 MAX_SIZE = 2**30
@@ -151,3 +152,7 @@ class Workload(ABC):
     @abstractmethod
     def intact(self) -> bool:
         """Return whether this end got the right bytes. Ask after the client has finished."""
+
+    def details(self) -> dict[str, Any]:
+        """At the client, return what the trial's result has besides its figures."""
+        return {}

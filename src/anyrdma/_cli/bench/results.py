@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -20,11 +21,12 @@ class Result:
     seconds: float = 0
     #: The seconds that each cycle took, in a trial of latency.
     samples: list[float] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
 
     def figures(self) -> dict[str, Any]:
         trial = self.trial
         messages = self.cycles * trial.depth
-        row = {**asdict(trial), "messages": messages, "seconds": self.seconds}
+        row = {**asdict(trial), "messages": messages, "seconds": self.seconds, **self.details}
         if trial.test in STREAM_TESTS:
             row["depth"] = None
         if trial.mode == "latency":
@@ -59,6 +61,12 @@ def print_run(run: dict[str, Any]) -> None:
             if row["mode"] == "throughput"
         ],
     )
+    carried: Counter[str] = Counter()
+    for row in rows:
+        carried.update(row.get("rails", {}))
+    if total := carried.total():
+        shares = ", ".join(f"{device} {size / total:.0%}" for device, size in carried.items())
+        click.echo(f"\nThe rails of the transfers: {shares}")
 
 
 def _print_section(title: str, columns: dict[str, str], rows: Sequence[dict[str, Any]]) -> None:

@@ -145,6 +145,8 @@ class Lender:
             described = arrays.specs, arrays.views, homes, ties_of(arrays), tree
             can_be_pulled = is_copied and not is_inline
             body = OfferBody(header, structure, *described, role, call, data, can_be_pulled)
+            if not is_copied and (zones := self._session.rails.nearness.zones(arrays.buffers)):
+                body = body._replace(zones=zones)
             loan = _Loan(arrays, pins, activity, has_homes=bool(homes))
             await self._lend(await self._offer(body, on_offer), loan, work)
         finally:

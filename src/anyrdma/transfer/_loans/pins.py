@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import final
 
 import anyio
 from anyio.abc import AsyncResource
 from anyio.lowlevel import checkpoint
 
-from ... import Access, MemoryRegion
+from ... import Access, MemoryRegion, RdmaError
 from ..._util.bounce import should_pin
 from ..._util.event_loop import Owner
 from ..._util.layout import Buffer
@@ -72,12 +72,22 @@ class Pins:
         self._pins: set[Pin] = set()
         self._levels: dict[int, dict[int, dict[Pin, None]]] = {}
 
-    async def add(self, buffers: Sequence[Buffer], devices: Sequence[Device]) -> Pinned:
-        pins = [Pin(each.part(0, each.size, writable=each.writable)) for each in _worth(buffers)]
+    async def add(
+        self,
+        buffers: Sequence[Buffer],
+        devices_for: Callable[[Buffer], Awaitable[list[tuple[Device, bool]]]],
+    ) -> Pinned:
+        """Pin each buffer on the devices that ``devices_for`` gives, of which some may refuse."""
+        buffers = _worth(buffers)
+        pins = [Pin(each.part(0, each.size, writable=each.writable)) for each in buffers]
         try:
-            for device in devices:
-                for pin in pins:
-                    await pin.register(device)
+            for buffer, pin in zip(buffers, pins, strict=True):
+                for device, may_refuse in await devices_for(buffer):
+                    try:
+                        await pin.register(device)
+                    except RdmaError:
+                        if not may_refuse:
+                            raise
         except BaseException:
             await let_go(pins)
             raise

@@ -191,6 +191,7 @@ class _Read:
         self._borrowed = borrowed
         self._rails = borrower.session.rails
         self._homes = offer.homes
+        self._zones = offer.zones
         self._memory = memory
         self._count = count
         routes = match.routes
@@ -205,7 +206,7 @@ class _Read:
         self._use_pins = True
 
     async def run(self, spans: list[Span]) -> None:
-        rails, size = len(self._rails.all), size_of(spans)
+        rails, size = self._rails.width, size_of(spans)
         longest = LONGEST_PIECE
         if rails > 1:
             longest = min(longest, max(_SHORTEST_STRIPE, -(-size // (rails * _STRIPES_PER_RAIL))))
@@ -234,7 +235,7 @@ class _Read:
         rails = self._rails
         while piece := pieces.take():
             async with rails.long_pieces if size_of(piece) > _SHORT_PIECE else rails.short_pieces:
-                rail = await rails.choose()
+                rail = await rails.choose(rails.tiers(piece, self._memory.buffers, self._zones))
                 rail.pieces += 1
                 try:
                     pieces.put_back(await self._fetch(rail, piece))
@@ -327,7 +328,7 @@ class _Read:
         places: list[Place[int]],
     ) -> None:
         work = self._planner.plan(connection, spans, own_places, places)
-        if len(self._rails.all) == 1:
+        if self._rails.is_last_resort(rail):
             await connection.execute(work[0] if len(work) == 1 else work)
             return
         # TCP, and so iWARP, would wait many minutes for a cable that has been pulled.

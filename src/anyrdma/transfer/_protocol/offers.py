@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from struct import Struct
 from types import MappingProxyType
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from ..._util import trees
 from ..._util.layout import Spec, Structure
@@ -22,8 +22,8 @@ from .wire import ADDRESS_LIMIT, LONGEST_OFFER, MOST_NICS, ProtocolError
 
 LONGEST_HEADER: Final = 1 << 20
 MOST_ARRAYS: Final = 1_000_000
-#: The flags of an offer: its arrays' bytes are at its end; they can be had through shared memory.
-_IS_INLINE, _CAN_BE_PULLED = 1, 2
+#: The flags of an offer. With the second, its arrays can be had through shared memory.
+_IS_INLINE, _CAN_BE_PULLED, _HAS_ZONES = 1, 2, 4
 
 _OFFER = Struct(">BBBBQIIIII")
 _ROLE = Struct(">2xBxQ")
@@ -31,6 +31,7 @@ _SPEC = Struct(">HHIBB")
 _VIEW = Struct(">IIQ")
 _HOME = Struct(">IQ")
 _TIE = Struct(">IIQ")
+_ZONE = Struct(f">I{MOST_NICS}s")
 _CUT = Struct(">IIB")
 _AXIS = Struct(">BQqQ")
 
@@ -38,6 +39,9 @@ _AXIS = Struct(">BQqQ")
 _SIZE_LIMIT = 1 << 56
 _MOST_DIMENSIONS = 64
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
+
+#: An array's number, and each rail's distance from it and from the arrays up to the next zone.
+Zone: TypeAlias = tuple[int, bytes]
 
 
 class Role(enum.IntEnum):
@@ -65,6 +69,7 @@ class OfferBody(NamedTuple):
     #: The bytes of all the arrays, end to end, if they are short enough to come along.
     data: bytes | None = None
     can_be_pulled: bool = False
+    zones: Sequence[Zone] = ()
 
 
 def is_loan(structure: Structure, count: int) -> bool:
@@ -83,7 +88,7 @@ def role_of(body: bytes) -> tuple[int, int]:
 
 
 def encode_offer(offer: OfferBody) -> bytes:
-    header, structure, specs, views, homes, ties, tree, role, call, data, can_be_pulled = offer
+    header, structure, specs, views, homes, ties, tree, role, call, data, can_pull, zones = offer
     if len(specs) > MOST_ARRAYS:
         raise ValueError(f"an offer can have {MOST_ARRAYS} arrays, not {len(specs)}; send several")
     text = trees.encode(tree) if structure is Structure.TREE else b""
@@ -103,14 +108,17 @@ def encode_offer(offer: OfferBody) -> bytes:
             f"the names, shapes, plain values and page indices take {size} bytes, and an offer "
             f"can have {LONGEST_OFFER}; send several"
         )
-    # Without the places of pinned arrays the peer asks for them, so they may be left out.
-    if size + len(homes) * (1 + len(specs) * _HOME.size) > LONGEST_OFFER:
-        homes = {}
+    # Without the bytes or their places the peer asks for them, and zones are only advice.
+    size += len(homes) * (1 + len(specs) * _HOME.size) + 4 + len(zones) * _ZONE.size
+    if size + len(data or b"") > LONGEST_OFFER:
+        homes, zones, data = {}, (), None
+    if zones:
+        parts += [len(zones).to_bytes(4), *(_ZONE.pack(*zone) for zone in zones)]
     for nic, places in homes.items():
         parts.append(bytes([nic]))
         parts += [_HOME.pack(rkey, address) for rkey, address, _ in places]
     counts = len(header), len(text), len(specs), len(groups), len(ties)
-    flags = _IS_INLINE * (data is not None) | _CAN_BE_PULLED * can_be_pulled
+    flags = _IS_INLINE * (data is not None) | _CAN_BE_PULLED * can_pull | _HAS_ZONES * bool(zones)
     start = _OFFER.pack(structure, len(homes), role, flags, call, *counts)
     return b"".join([start, *parts, data or b""])
 
@@ -203,6 +211,10 @@ def _decode_offer(body: bytes) -> OfferBody:
         start, at = at, at + tie_count * _TIE.size
         fields = _TIE.iter_unpack(body[start:at])
         ties = {number: (first, offset) for number, first, offset in fields}
+    zones: Sequence[Zone] = ()
+    if flags & _HAS_ZONES:
+        start, at = at + 4, at + 4 + int.from_bytes(body[at : at + 4]) * _ZONE.size
+        zones = list(_ZONE.iter_unpack(body[start:at])) or ()
     homes = {}
     for _ in range(home_count):
         nic, start, at = body[at], at + 1, at + 1 + count * _HOME.size
@@ -218,7 +230,7 @@ def _decode_offer(body: bytes) -> OfferBody:
         raise ValueError(f"it has {len(body)} bytes and describes {at}")
     can_be_pulled = bool(flags & _CAN_BE_PULLED)
     return OfferBody(
-        header, structure, specs, views, homes, ties, tree, role, call, data, can_be_pulled
+        header, structure, specs, views, homes, ties, tree, role, call, data, can_be_pulled, zones
     )
 
 

@@ -86,6 +86,8 @@ class NicTerms(NamedTuple):
     network: int
     has_address: bool
     reads: int
+    #: Whether it is the stream's, and is to be used only for want of another.
+    is_spare: bool = False
 
 
 def frame(kind: int, number: int, body: bytes = b"") -> bytes:
@@ -148,7 +150,10 @@ def check_hello(body: bytes) -> None:
 
 
 def encode_nics(nics: Sequence[NicTerms]) -> bytes:
-    return bytes([len(nics)]) + b"".join(_NIC.pack(*nic) for nic in nics)
+    packed = (
+        _NIC.pack(nic.network, nic.has_address | nic.is_spare << 1, nic.reads) for nic in nics
+    )
+    return bytes([len(nics)]) + b"".join(packed)
 
 
 def after_nics(body: bytes) -> bytes:
@@ -161,7 +166,10 @@ def decode_nics(body: bytes) -> list[NicTerms]:
     if not 0 < count <= MOST_NICS or len(body) < end:
         raise ProtocolError(f"its greeting lists {count} NICs in {len(body)} bytes")
     fields = _NIC.iter_unpack(body[1:end])
-    return [NicTerms(network, bool(flags & 1), max(reads, 1)) for network, flags, reads in fields]
+    return [
+        NicTerms(network, bool(flags & 1), max(reads, 1), bool(flags & 2))
+        for network, flags, reads in fields
+    ]
 
 
 def encode_reason(reason: str, *, has_raised: bool = False) -> bytes:

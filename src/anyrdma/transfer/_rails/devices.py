@@ -23,6 +23,11 @@ def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, RdmaError) and error.errno in (errno.ENOMEM, errno.EPERM)
 
 
+def cannot_pin(error: RdmaError) -> bool:
+    """Say whether copying would get around an error. The kernel will not pin some files' pages."""
+    return lacks_memory(error) or error.errno in (errno.EFAULT, errno.EOPNOTSUPP)
+
+
 async def close_all(regions: Iterable[MemoryRegion]) -> None:
     """Close every region, even in a task that asyncio's ``cancel`` keeps interrupting."""
     with anyio.CancelScope(shield=True):
@@ -70,10 +75,7 @@ class Pool:
                 region = await self._domain.register(buffer.registrable, self._access)
             except BaseException as error:
                 self._held -= size
-                if not size or not isinstance(error, RdmaError):
-                    raise
-                # EFAULT means that the kernel will not pin this for writing, as a file's mapping.
-                if not lacks_memory(error) and error.errno != errno.EFAULT:
+                if not (size and isinstance(error, RdmaError) and cannot_pin(error)):
                     raise
                 self._is_short |= lacks_memory(error)
                 self.on_refusal(error)

@@ -76,8 +76,9 @@ def _routes(
             out_of_band=not (ours[own].has_address and theirs[peer].has_address),
             dials=dials,
             proofs=proofs,
+            is_spare=is_spare,
         )
-        for own, peer in pair_up(ours, theirs)
+        for own, peer, is_spare in pair_up(ours, theirs)
     ]
     if not routes:
         raise UnsupportedError(

@@ -38,6 +38,8 @@ class Route(NamedTuple):
     #: Connections go the way that the stream went, which a firewall has been seen to allow.
     dials: bool
     proofs: Proofs
+    #: Whether it is used only while no other rail works.
+    is_spare: bool = False
 
 
 async def join(
@@ -77,7 +79,12 @@ async def _shake_hands(
         if greeting is None:
             request = proofs.make(Purpose.JOIN, own) + own
             answerer = _proven_endpoint(proofs, Purpose.JOINING, request, await swap(request))
-            await _probe(await prepared.handshake(answerer))
+            connection = await prepared.handshake(answerer)
+            # A device can be told to retry for ever, which would keep the other rails waiting.
+            with anyio.move_on_after(route.options.connect_timeout) as probing:
+                await _probe(connection)
+            if probing.cancelled_caught:
+                raise TimeoutError(errno.ETIMEDOUT, "the peer's device did not answer")
         else:
             # The end that answers must be ready before its answer lets the other start.
             await prepared.handshake(asker)

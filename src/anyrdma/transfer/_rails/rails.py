@@ -4,6 +4,9 @@ A connection that fails is replaced, and its failure alone proves nothing: withd
 cancelling a read can end one too. A rail counts as lost only when several in a row have failed,
 with nothing read, withdrawn or cancelled in between.
 
+A piece waits for the rails that are nearest to its memory, and only those are connected for it.
+Once they are all in doubt, it takes the nearest that works, and last of all the spare.
+
 The reader uses a connection only once the sender has said on the header stream that it is ready.
 So a reader that has yet to hear of a withdrawal can READ only on connections that the sender held
 when it withdrew, and the sender can stop those READs by cutting them.
@@ -14,21 +17,27 @@ from __future__ import annotations
 import enum
 import errno
 import logging
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from operator import itemgetter
 
 import anyio
 from anyio.abc import TaskGroup
 
 from ... import Connection
+from ..._util.layout import Buffer
 from ..._util.peer_log import PeerLog
 from ..._util.signals import Signal
 from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
+from .._protocol.offers import Zone
+from .._protocol.spans import Span
 from .._protocol.wire import ProtocolError
 from .devices import Device, Devices
 from .joining import Route, join
+from .nearness import Nearness
 from .nics import SOFT
 
 logger = logging.getLogger("anyrdma")
@@ -36,6 +45,8 @@ logger = logging.getLogger("anyrdma")
 _MOST_FAILURES = 3
 #: In seconds. The pause before connecting again doubles with each failure after the first.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+#: While the spare works, each attempt only costs time, and a device may never reach this peer.
+_LONGEST_PAUSE_ON_SPARE = 50.0
 #: A transfer has two pieces in flight on each rail, which leaves room for one of another's.
 _PIECES_PER_RAIL = 3
 _SHORT_PIECES = 16
@@ -78,6 +89,8 @@ class Rail:
         self.pieces = 0
         self.bytes_read = 0
         self.failures = 0
+        #: Whether it has failed to connect, or failed twice, since it last connected.
+        self.is_in_doubt = False
         self.error: BaseException | None = None
         #: The peer's answer to the latest JOIN, once it has come.
         self.answer: bytes | None = None
@@ -90,14 +103,22 @@ class Rail:
 
 
 class Rails:
-    """One peer's rails. ``tasks`` is set before anything arrives from it."""
+    """One peer's rails. The first two are set before anything arrives from it."""
 
     tasks: TaskGroup
+    #: Hears why the spare is all that is left.
+    on_fallback: Callable[[str], None]
 
     def __init__(self, devices: Devices, headers: HeaderStream, routes: Sequence[Route]) -> None:
         self._devices = devices
         self._headers = headers
         self.all = [Rail(number, route) for number, route in enumerate(routes)]
+        self.nearness = Nearness([route.nic for route in routes])
+        self._spare = self.all[-1] if routes[-1].is_spare else None
+        self._usual = [rail for rail in self.all if rail is not self._spare]
+        #: How many rails a transfer may be spread over.
+        self.width = len(self._usual)
+        self._has_failed_a_read = False
         #: The connections on which the peer may READ.
         self.served: dict[Connection, Rail] = {}
         self._changes = Signal()
@@ -119,31 +140,56 @@ class Rails:
             found.append(RailStatistics(provider, device, rail.bytes_read, is_lost))
         return tuple(found)
 
-    async def choose(self) -> Rail:
-        """Return the least busy rail that is connected, and start to connect any that is not."""
+    def is_last_resort(self, rail: Rail) -> bool:
+        """Say whether a piece that is slow on this rail has nowhere better to go."""
+        return len(self.all) == 1 or rail is self._spare
+
+    def tiers(
+        self,
+        piece: Sequence[Span],
+        buffers: Sequence[Buffer] | Mapping[int, Buffer],
+        zones: Sequence[Zone],
+    ) -> list[list[Rail]]:
+        """Return the rails that can carry a piece, in groups, of which the first is the nearest."""
+        if len(self.all) == 1:
+            return [self.all]
+        number, _, _ = max(piece, key=itemgetter(2))
+        zone = bisect_right(zones, number, key=itemgetter(0))
+        theirs = zones[zone - 1][1] if zone else b""
+        spare = None if self._spare is None else self._spare.number
+        tiers = self.nearness.tiers(buffers[number], theirs, spare)
+        return [[self.all[each] for each in tier] for tier in tiers]
+
+    async def choose(self, tiers: list[list[Rail]]) -> Rail:
+        """Return the least busy rail of the nearest tier that works."""
         while True:
-            best = None
-            for rail in self.all:
-                if rail.connection is None:
-                    if not rail.is_joining:
-                        rail.is_joining = True
-                        self.tasks.start_soon(self._connect, rail)
-                elif best is None or rail.pieces < best.pieces:
-                    best = rail
-            if best is not None:
-                return best
-            if self._all_are_lost():
-                reasons = "; ".join(f"{rail.route.nic}: {rail.error}" for rail in self.all)
-                error = anyio.BrokenResourceError(f"no rail reaches the peer ({reasons})")
-                raise error from self.all[0].error
+            for tier in tiers:
+                if (best := self._least_busy(tier)) is not None:
+                    return best
+                if not all(rail.is_in_doubt for rail in tiers[0]):
+                    break
+            if _are_lost(rails := [rail for tier in tiers for rail in tier]):
+                self._has_failed_a_read = True
+                error = anyio.BrokenResourceError(f"no rail reaches the peer ({_reasons(rails)})")
+                raise error from rails[0].error
             await self._changes.wait()
 
-    def _all_are_lost(self) -> bool:
-        return all(rail.failures >= _MOST_FAILURES for rail in self.all)
+    def _least_busy(self, rails: list[Rail]) -> Rail | None:
+        """Return one of those that are connected, and start to connect any that is not."""
+        best = None
+        for rail in rails:
+            if rail.connection is None:
+                if not rail.is_joining:
+                    rail.is_joining = True
+                    self.tasks.start_soon(self._connect, rail)
+            elif best is None or rail.pieces < best.pieces:
+                best = rail
+        return best
 
     def retry_if_all_lost(self) -> None:
         """A new read does not fail for what earlier ones found."""
-        if self.all[0].failures and self._all_are_lost():
+        if self._has_failed_a_read or (self.all[0].failures and _are_lost(self.all)):
+            self._has_failed_a_read = False
             self.reset_failures()
 
     def reset_failures(self) -> None:
@@ -163,21 +209,30 @@ class Rails:
         # A traceback would keep a finished read's arrays alive.
         error.__context__ = None
         rail.error = error.with_traceback(None)
+        rail.is_in_doubt |= rail.failures > 1
         if rail.failures == _MOST_FAILURES:
-            logger.warning("the rail through %s is lost for now: %s", rail.route.nic, error)
+            # Nobody named this NIC, and it may well be on a network of its own.
+            is_guess = self._spare not in (None, rail) and not rail.bytes_read
+            level = logging.INFO if is_guess else logging.WARNING
+            logger.log(level, "the rail through %s is lost for now: %s", rail.route.nic, error)
+        if self._spare is not None and all(each.is_in_doubt for each in self._usual):
+            self.on_fallback(_reasons(self._usual))
 
     async def _connect(self, rail: Rail) -> None:
         rail.answer = rail.news = None
         try:
             if rail.failures > 1:
                 doublings = min(rail.failures - 2, 10)
-                await anyio.sleep(min(_FIRST_PAUSE * 2**doublings, _LONGEST_PAUSE))
+                has_spare = self._spare is not None and self._spare.connection is not None
+                longest = _LONGEST_PAUSE_ON_SPARE if has_spare else _LONGEST_PAUSE
+                await anyio.sleep(min(_FIRST_PAUSE * 2**doublings, longest))
             with anyio.CancelScope() as rail.joining:
                 await self._join(rail)
             if rail.news is not None and rail.news[0] == _News.FAILED:
                 raise _refusal(rail.news)
         except Exception as error:
             await self._wait_out_shortage(rail, error)
+            rail.is_in_doubt = True
             self._count_failure(rail, error)
         finally:
             rail.is_joining = False
@@ -200,7 +255,7 @@ class Rails:
             while rail.news is None:
                 await self._changes.wait()
             if rail.news[0] == _News.READY:
-                rail.connection = connection
+                rail.connection, rail.is_in_doubt = connection, False
         finally:
             if rail.connection is not connection:
                 await anyio.aclose_forcefully(connection)
@@ -282,6 +337,14 @@ class Rails:
             connection, rail.connection = rail.connection, None
             if connection is not None:
                 await anyio.aclose_forcefully(connection)
+
+
+def _are_lost(rails: Iterable[Rail]) -> bool:
+    return all(rail.failures >= _MOST_FAILURES for rail in rails)
+
+
+def _reasons(rails: Iterable[Rail]) -> str:
+    return "; ".join(f"{rail.route.nic}: {rail.error}" for rail in rails)
 
 
 def _refusal(body: bytes) -> OSError:
