@@ -1,6 +1,7 @@
 """Agents with rails of their own, and a view of what each rail carries."""
 
-from contextlib import asynccontextmanager
+import subprocess
+from contextlib import asynccontextmanager, contextmanager
 
 import anyio
 import numpy
@@ -26,6 +27,24 @@ async def open_railed(sending_rails, receiving_rails, *, sender_dials=False, **k
         else:
             receiver = await receiving.connect(LOOPBACK, sending.port)
             yield Ends(await sending.accept(), receiver, sending, receiving)
+
+
+@contextmanager
+def management_network():
+    """In the lab, yield an address without a device. Streams to it seem to come from another host."""
+    near, far = "203.0.113.129", "203.0.113.130"
+    commands = f"""
+        link add management type veth
+        address add {near}/32 dev management
+        address add {far}/32 dev management
+        link set management up
+        route replace table local local {far} dev management src {near}
+    """
+    try:
+        subprocess.run(["ip", "-batch", "-"], input=commands, text=True, check=True)
+        yield far
+    finally:
+        subprocess.run(["ip", "link", "delete", "management"], check=True)
 
 
 async def move_intact(ends, size=4 * MIB):

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 
 import anyrdma
 from anyrdma._cli.app import app
-from anyrdma._cli.bench import requests, streams
+from anyrdma._cli.bench import requests, streams, transfers
 from anyrdma._cli.bench.ends import Client, Server
 from anyrdma._cli.bench.protocol import MODES, BenchError, Control, Trial
 from anyrdma._cli.bench.results import Result
@@ -75,6 +75,49 @@ def test_every_test_runs_in_both_modes(target):
     assert [row["depth"] for row in throughput] == [None, 1, 3, 1, 3, 1, 3, None]
     assert {row["messages"] for row in run["results"]} == {6}
     assert "[13/13] tcp throughput, 70001 B" in result.stderr
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.usefixtures("needs_second_process")
+def test_transfers_run_in_both_modes_and_name_their_rails(target):
+    result = bench(
+        f"--local {target.host} --provider {target.provider} --spin 0 -t transfer -S 70001 -d 3 "
+        "-c 6 --json"
+    )
+    assert result.exit_code == 0, result.output
+    rows = json.loads(result.stdout)["results"]
+    assert [(row["depth"], row["messages"]) for row in rows] == [(1, 6), (3, 6)]
+    assert all(device.startswith(target.name) for row in rows for device in row["rails"])
+
+
+def test_transfers_take_the_rails_that_are_given(monkeypatch):
+    monkeypatch.setenv("ANYRDMA_SHARED_MEMORY", "0")
+    result = bench("--provider soft -t transfer -m latency -S 1m -c 2 --rails 127.0.0.11 -q")
+    assert result.stdout.endswith("The rails of the transfers: soft 100%\n"), result.output
+    result = bench("--provider soft -t transfer -m latency -S 1m -c 2 --rails mlx5_9 -q")
+    assert result.exit_code == 1
+    assert "'mlx5_9' is not" in result.stderr
+
+
+@pytest.mark.anyio
+async def test_a_wrong_bit_in_a_transfer_is_caught(monkeypatch):
+    prepare = transfers.TransferWorkload.prepare
+
+    async def spoil(self, seed):
+        await prepare(self, seed)
+        self._memory[-1] ^= 1
+        # The source must not notice by looking at its own memory.
+        if self._is_source:
+            self.intact = lambda: True
+
+    trial = Trial("transfer", "throughput", 50000, 3)
+    async with serving() as connect:
+        _, client = await connect()
+        await client.greet()
+        assert (await client.measure(trial, 1, 3)).figures()["messages"] == 3
+        monkeypatch.setattr(transfers.TransferWorkload, "prepare", spoil)
+        with pytest.raises(BenchError, match="the client got corrupt data"):
+            await client.measure(trial, 1, 3)
 
 
 def test_a_timed_run_on_trio_prints_a_row_for_each_size():

@@ -7,6 +7,7 @@ import resource
 from ipaddress import ip_address
 
 import pytest
+import sysfs_trees
 from click.testing import CliRunner
 
 import anyrdma
@@ -62,6 +63,7 @@ def healthy_host(monkeypatch, tmp_path):
         folder.mkdir()
         for name in names:
             (folder / name).touch()
+    monkeypatch.setattr("anyrdma._util.topology.SYSFS", tmp_path / "nothing")
     monkeypatch.setattr(checks, "LIBRARIES", {})
     monkeypatch.setattr(checks, "OFFERED_NODES", tmp_path)
     monkeypatch.setattr(checks, "CONTAINER_MARKS", [tmp_path / ".dockerenv"])
@@ -87,8 +89,30 @@ def doctor(check, arguments=""):
 def test_the_table_keeps_each_row_whole_in_a_narrow_terminal(monkeypatch):
     monkeypatch.setenv("COLUMNS", "40")
     assert [" ".join(line.split()) for line in run("devices").stdout.splitlines()[1:]] == [
-        f"mlx5_0 1 ACTIVE 100 Gb/s 3 {GID} 127.0.0.1 RoCE v2 eth[b]",
-        "mlx5_0 2 INIT - - - - RoCE -",
+        f"mlx5_0 1 ACTIVE 100 Gb/s 3 {GID} 127.0.0.1 RoCE v2 eth[b] - -",
+        "mlx5_0 2 INIT - - - - RoCE - - -",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tree", "expected"),
+    [
+        (sysfs_trees.two_sockets, [(n // 4, [n & ~1, n | 1]) for n in range(8)]),
+        (sysfs_trees.one_nic, [(1, [0, 4])]),
+        (sysfs_trees.virtual_machine, [(None, [0, 1])] * 2),
+    ],
+)
+def test_each_nic_has_its_node_and_its_nearest_gpus(monkeypatch, tmp_path, tree, expected):
+    names = sysfs_trees.install(tree, tmp_path, monkeypatch)
+    listed = [dataclasses.replace(device(ROCE), name=name) for name in names]
+    monkeypatch.setattr(anyrdma, "devices", lambda: listed)
+    gpus = list(map(sysfs_trees.bus_id, sysfs_trees.GPU_BUSES))
+    expected = [(node, [gpus[number] for number in numbers]) for node, numbers in expected]
+    report = json.loads(run("devices --json").stdout)
+    assert [(each["numa_node"], each["nearest_gpus"]) for each in report] == expected
+    assert [line.split()[-2:] for line in run("devices").stdout.splitlines()] == [
+        ["NUMA", "GPUS"],
+        *(["-" if node is None else str(node), ",".join(near)] for node, near in expected),
     ]
 
 

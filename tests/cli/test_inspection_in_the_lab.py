@@ -28,13 +28,15 @@ def test_devices_shows_the_gid_tables():
     assert {row[0] for row in rows} == set(ADDRESSES)
     [row] = [row for row in rows if RXE in row]
     assert row[:3] == ["rxe1", "1", "ACTIVE"]
-    assert row[-6:] == [
+    assert row[-8:] == [
         "1",
         "0000:0000:0000:0000:0000:ffff:c000:0202",
         RXE,
         "RoCE",
         "v2",
         "rxe1-eth",
+        "-",
+        "-",
     ]
 
     listed = json.loads(CliRunner().invoke(app, "devices --json").stdout)

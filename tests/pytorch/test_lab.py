@@ -7,16 +7,42 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+from rail_helpers import management_network
 
 pytestmark = [pytest.mark.lab, pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")]
 
 
+def run_job(address, folder):
+    """Return the devices on which the job had connections."""
+    return set(
+        subprocess.check_output(
+            [sys.executable, Path(__file__).parent / "programs/on_a_device.py", folder / "store"],
+            env=os.environ | {"MASTER_ADDR": address, "OMP_NUM_THREADS": "1"},
+            text=True,
+        ).split()
+    )
+
+
+def total_of(pattern):
+    return sum(int(path.read_text()) for path in Path("/sys/class").glob(pattern))
+
+
 @pytest.mark.timeout(800)
 def test_an_all_reduce_and_a_ddp_step_on_rxe(tmp_path):
-    devices = subprocess.check_output(
-        [sys.executable, Path(__file__).parent / "programs/on_a_device.py", tmp_path / "store"],
-        env=os.environ | {"MASTER_ADDR": "192.0.2.2", "OMP_NUM_THREADS": "1"},
-        text=True,
-    ).split()
+    devices = run_job("192.0.2.2", tmp_path)
     assert devices
-    assert set(devices) <= {"rxe0", "rxe1"}
+    assert devices <= {"rxe0", "rxe1"}
+
+
+@pytest.mark.timeout(800)
+def test_a_job_that_meets_without_rdma_moves_its_tensors_over_rxe(tmp_path):
+    counters = "infiniband/rxe*/ports/1/hw_counters/rcvd_pkts", "net/lo/statistics/rx_bytes"
+    with management_network() as address:
+        before = list(map(total_of, counters))
+        run_job(address, tmp_path)
+        packets, over_tcp = (
+            total_of(each) - was for each, was in zip(counters, before, strict=True)
+        )
+    # Its shortest tensor has 256 KiB, and a packet 4 KiB.
+    assert packets >= 256
+    assert over_tcp < 128 << 10

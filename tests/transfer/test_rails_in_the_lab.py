@@ -7,10 +7,12 @@ from pathlib import Path
 
 import anyio
 import pytest
-from rail_helpers import PATIENCE, Traffic, move_intact, open_railed
+from group_helpers import SOFT, on_all_ranks
+from rail_helpers import PATIENCE, Traffic, management_network, move_intact, open_railed
 from transfer_helpers import MIB, noise
 
-from anyrdma import Options, UnsupportedError, transfer
+from anyrdma import Options, RdmaAttribute, UnsupportedError, devices, transfer
+from anyrdma.transfer._rails import nics
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lab]
 
@@ -173,3 +175,33 @@ async def test_an_address_that_is_not_local_is_refused_at_once(anyio_backend, pr
     with pytest.raises(ValueError, match=r"^rails: 192\.0\.2\.200 is not an address of this host"):
         async with open_railed("192.0.2.200", None, provider=provider):
             pass
+
+
+@one_loop
+async def test_a_group_that_meets_without_rdma_uses_the_devices(anyio_backend, monkeypatch, caplog):
+    async def body(group):
+        await group.all_reduce(total := noise(4 * MIB) // 2)
+        assert (total == noise(4 * MIB) // 2 * 2).all()
+
+    traffic = Traffic(monkeypatch)
+    with management_network() as host:
+        await on_all_ranks(SOFT, 2, body, host=host, provider=None)
+    used = [each.extra(RdmaAttribute.device)[:3] for each in traffic.carriers]
+    assert {"rxe"} <= set(used) <= {"rxe", "siw"}
+    assert "TCP" not in caplog.text
+
+
+@one_loop
+async def test_the_headers_network_serves_while_no_device_reaches_the_peer(
+    anyio_backend, monkeypatch, caplog
+):
+    hosts = iter([each for each in devices() if each.name in FIRST])
+    monkeypatch.setattr(nics, "devices", lambda: [next(hosts)])
+    async with open_railed("nearest", "nearest", options=QUICK) as ends:
+        with pulled(FIRST):
+            await move_intact(ends, MIB)
+            await move_intact(ends, MIB)
+        device, spare = ends.receiver.statistics().rails
+        assert (device.bytes_read, spare.provider, spare.bytes_read) == (0, "soft", 2 * MIB)
+        await comes_back(ends, FIRST)
+    assert caplog.text.count("no RDMA rail reaches the peer") == 1

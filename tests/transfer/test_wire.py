@@ -240,8 +240,40 @@ def test_both_ends_pair_their_nics_as_documented():
         [wire.NicTerms(network, True, 1) for network in networks]
         for networks in ([3, 2, 2, 2, 1, 9], [2, 9, 2, 1])
     )
-    assert pair_up(ours, theirs) == [(4, 3), (1, 0), (2, 2), (3, 0)]
-    assert pair_up(theirs, ours) == [(3, 4), (0, 1), (2, 2), (0, 3)]
+    assert pair_up(ours, theirs) == [(4, 3, False), (1, 0, False), (2, 2, False), (3, 0, False)]
+    assert pair_up(theirs, ours) == [(3, 4, False), (0, 1, False), (2, 2, False), (0, 3, False)]
+
+
+SOFT, ROCE, SPARE = (
+    wire.NicTerms(*each) for each in [(1, True, 1), (2, False, 1), (1, True, 1, True)]
+)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "rails"),
+    [
+        ([ROCE, SPARE], [ROCE, ROCE, SPARE], [(0, 0, False), (0, 1, False), (1, 2, True)]),
+        ([SOFT, SPARE], [SPARE], [(1, 0, False)]),
+        ([ROCE, SPARE], [SOFT, SOFT], [(1, 0, False), (1, 1, False)]),
+        ([ROCE, SPARE], [ROCE], [(0, 0, False)]),
+        ([ROCE, SPARE], [ROCE] * 31 + [SOFT], [*((0, n, False) for n in range(31)), (1, 31, True)]),
+    ],
+)
+def test_spares_pair_as_documented(ours, theirs, rails):
+    assert wire.decode_nics(wire.encode_nics(ours)) == ours
+    assert pair_up(ours, theirs) == rails
+    assert pair_up(theirs, ours) == [(there, here, spare) for here, there, spare in rails]
+
+
+def test_golden_zones():
+    body = OfferBody(b"", Structure.SINGLE, [LAYER], zones=[(0, b"\0\4".ljust(32, b"\0"))])
+    data = offers.encode_offer(body)
+    assert data[3] == 4
+    assert data.endswith(bytes.fromhex("00000001 00000000 0004") + bytes(30))
+    assert offers.decode_offer(data) == body
+    for cut in range(1, 41):
+        with pytest.raises(ProtocolError, match="malformed offer"):
+            offers.decode_offer(data[:-cut])
 
 
 def random_tree(chance, depth=0):

@@ -93,7 +93,7 @@ def check_proof(body: bytes) -> None:
     assert not Proofs(b"key", HELLO, HELLO, dials=False).is_proven(Purpose.STREAM, listed, body)
     if nics := decoded(wire.decode_nics, listed):
         assert wire.decode_nics(wire.encode_nics(nics)) == nics
-        assert pair_up(NICS, nics) == [pair[::-1] for pair in pair_up(nics, NICS)]
+        assert pair_up(NICS, nics) == [(b, a, spare) for a, b, spare in pair_up(nics, NICS)]
 
 
 def check_offer(body: bytes) -> None:

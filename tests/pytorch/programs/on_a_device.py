@@ -1,4 +1,4 @@
-"""One all-reduce and one DDP step between two ranks, over the device that has MASTER_ADDR."""
+"""One all-reduce and one DDP step between two ranks, which meet at MASTER_ADDR."""
 
 import json
 import os
