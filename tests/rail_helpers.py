@@ -31,7 +31,7 @@ async def open_railed(sending_rails, receiving_rails, *, sender_dials=False, **k
 
 @contextmanager
 def management_network():
-    """In the lab, yield an address without a device. Streams to it seem to come from another host."""
+    """In the lab, yield an address without a device. Streams to it leave from another."""
     near, far = "203.0.113.129", "203.0.113.130"
     commands = f"""
         link add management type veth

@@ -11,6 +11,8 @@ from rail_helpers import management_network
 
 pytestmark = [pytest.mark.lab, pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")]
 
+IWARP = "siw0", "siw1"
+
 
 def run_job(address, folder):
     """Return the devices on which the job had connections."""
@@ -21,6 +23,18 @@ def run_job(address, folder):
             text=True,
         ).split()
     )
+
+
+@pytest.fixture
+def roce_alone():
+    """Remove the siw devices, which might connect first and carry it all."""
+    for name in IWARP:
+        subprocess.run(["rdma", "link", "delete", name], check=True)
+    yield
+    for name in IWARP:
+        subprocess.run(
+            ["rdma", "link", "add", name, "type", "siw", "netdev", f"{name}-eth"], check=True
+        )
 
 
 def total_of(pattern):
@@ -35,7 +49,7 @@ def test_an_all_reduce_and_a_ddp_step_on_rxe(tmp_path):
 
 
 @pytest.mark.timeout(800)
-def test_a_job_that_meets_without_rdma_moves_its_tensors_over_rxe(tmp_path):
+def test_a_job_that_meets_without_rdma_moves_its_tensors_over_rxe(tmp_path, roce_alone):
     counters = "infiniband/rxe*/ports/1/hw_counters/rcvd_pkts", "net/lo/statistics/rx_bytes"
     with management_network() as address:
         before = list(map(total_of, counters))

@@ -1,6 +1,7 @@
 from functools import partial
 
 import pytest
+from stand_in_gpu import gpu, libcuda  # noqa: F401
 from transfer_helpers import open_ends
 
 

@@ -13,13 +13,20 @@ import numpy
 import pytest
 import sysfs_trees
 from rail_helpers import LOOPBACK, PATIENCE, Traffic, move_intact
-from stand_in_gpu import gpu, libcuda  # noqa: F401
 from stand_in_tensors import CudaArray
 from sysfs_trees import GPU_BUSES, one_nic, two_sockets, virtual_machine
 from transfer_helpers import MIB, Ends, noise
 
 import anyrdma
-from anyrdma import Fabric, PreparedConnection, RdmaAttribute, UnsupportedError, transfer
+from anyrdma import (
+    Domain,
+    Fabric,
+    PreparedConnection,
+    RdmaAttribute,
+    RdmaError,
+    UnsupportedError,
+    transfer,
+)
 from anyrdma._util import topology
 from anyrdma.transfer._rails import choosing, nics
 
@@ -72,7 +79,7 @@ def on_node(monkeypatch):
 
 
 @pytest.fixture
-def on_gpu(gpu):  # noqa: F811
+def on_gpu(gpu):
     """Return a function that makes an array in the stand-in's memory."""
     memory = numpy.frombuffer(mmap.mmap(-1, 16 * MIB), "u1")
     gpu.base, gpu.size = memory.ctypes.data, memory.size
@@ -187,15 +194,7 @@ async def test_each_array_of_a_transfer_takes_its_own(anyio_backend, host_like, 
     ],
 )
 async def test_a_gpu_takes_the_nics_of_its_switch(
-    anyio_backend,
-    host_like,
-    on_node,
-    gpu,
-    on_gpu,
-    tree,
-    sending,
-    receiving,
-    expected,  # noqa: F811
+    anyio_backend, host_like, on_node, gpu, on_gpu, tree, sending, receiving, expected
 ):
     """Host memory, which ``None`` stands for, is on the other socket and counts for less."""
     host_like(tree)
@@ -261,6 +260,7 @@ async def unreachable(self, endpoint):
         ("no route", "strict0: .*no route"),
         ("no locked memory", "ulimit -l"),
         ("only short READs cross", "strict0: "),
+        ("READs cannot be posted", "no room"),
     ],
 )
 async def test_what_works_over_tcp_still_works(strict, monkeypatch, caplog, fault, reason):
@@ -268,9 +268,10 @@ async def test_what_works_over_tcp_still_works(strict, monkeypatch, caplog, faul
         raise UnsupportedError(errno.ENODEV, "pass /dev/infiniband")
 
     async def break_long_reads(connection):
-        if connection.extra(RdmaAttribute.provider) == "verbs":
-            if connection in traffic.carriers:
-                await anyio.aclose_forcefully(connection)
+        if connection.extra(RdmaAttribute.provider) == "verbs" and connection in traffic.carriers:
+            if fault == "READs cannot be posted":
+                raise RdmaError(errno.ENOMEM, "no room")
+            await anyio.aclose_forcefully(connection)
 
     sending = {"provider": "soft"} if fault == "the peer has no device" else {}
     if fault == "the device cannot be opened":
@@ -279,7 +280,7 @@ async def test_what_works_over_tcp_still_works(strict, monkeypatch, caplog, faul
         monkeypatch.setattr(PreparedConnection, "handshake", unreachable)
     elif fault == "no locked memory":
         strict.pin_limit = 0
-    elif fault == "only short READs cross":
+    elif "READs" in fault:
         (traffic := Traffic(monkeypatch)).before = break_long_reads
     async with two_hosts(sending) as ends:
         await ends.sending_agent.register(source := noise(MIB))
@@ -292,6 +293,22 @@ async def test_what_works_over_tcp_still_works(strict, monkeypatch, caplog, faul
     warnings = warnings_of(caplog)
     assert len(warnings) == (2 if fault == "the device cannot be opened" else 1)
     assert re.search(f"^no RDMA rail reaches the peer .*{reason}", warnings[0])
+
+
+@one_loop
+async def test_memory_that_the_device_refuses_is_copied(anyio_backend, monkeypatch):
+    register = Domain.register
+
+    async def refuse(self, memory, *arguments):
+        if len(memory) > MIB:
+            raise RdmaError(errno.EINVAL, "refused")
+        return await register(self, memory, *arguments)
+
+    monkeypatch.setattr(Domain, "register", refuse)
+    async with two_hosts() as ends:
+        await ends.sending_agent.register(source := noise(4 * MIB))
+        assert (await ends.move(source) == source).all()
+        assert carriers(ends) == {"strict0"}
 
 
 @one_loop

@@ -183,11 +183,12 @@ async def test_a_group_that_meets_without_rdma_uses_the_devices(anyio_backend, m
         await group.all_reduce(total := noise(4 * MIB) // 2)
         assert (total == noise(4 * MIB) // 2 * 2).all()
 
+    # Otherwise siw might connect first, and carry it all.
+    monkeypatch.setattr(nics, "devices", lambda: [each for each in devices() if "rxe" in each.name])
     traffic = Traffic(monkeypatch)
     with management_network() as host:
         await on_all_ranks(SOFT, 2, body, host=host, provider=None)
-    used = [each.extra(RdmaAttribute.device)[:3] for each in traffic.carriers]
-    assert {"rxe"} <= set(used) <= {"rxe", "siw"}
+    assert {each.extra(RdmaAttribute.device)[:3] for each in traffic.carriers} == {"rxe"}
     assert "TCP" not in caplog.text
 
 

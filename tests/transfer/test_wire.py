@@ -121,7 +121,7 @@ def test_golden_offers(golden):
     data = bytes.fromhex(golden)
     assert offers.encode_offer(OFFERS[golden]) == data
     assert offers.decode_offer(data) == OFFERS[golden]
-    assert offers.role_of(data) == OFFERS[golden][-2:]
+    assert offers.role_of(data) == (OFFERS[golden].role, OFFERS[golden].call)
     for wrong in [data + b"\0", *(data[:size] for size in range(len(data)))]:
         with pytest.raises(ProtocolError, match="malformed offer"):
             offers.decode_offer(wrong)

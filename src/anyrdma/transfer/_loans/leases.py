@@ -11,7 +11,7 @@ from ..._util.copying import Cast, copy
 from ..._util.layout import Buffer
 from ..._util.views import Layout, offset_of
 from .._protocol.spans import Place, Span, size_of
-from .._rails.devices import Device, cannot_pin
+from .._rails.devices import Device
 from .pins import Pin
 
 #: Strided runs that are shorter than this cost less to copy than to READ one by one.
@@ -126,7 +126,7 @@ class Lease:
         try:
             return await pin.register(self._device)
         except RdmaError as error:
-            if not cannot_pin(error):
+            if not self._pool.copies_after(error):
                 raise
             return None
 

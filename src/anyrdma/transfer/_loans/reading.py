@@ -303,9 +303,13 @@ class _Read:
                     failed = True
                 except RdmaError as error:
                     # iWARP pins a READ's destination a second time, for which there may be no room.
-                    if not (use_pins and lacks_memory(error)):
+                    if use_pins and lacks_memory(error):
+                        self._use_pins = False
+                    elif rail.route.nic.is_found:
+                        self._rails.drop(rail, connection, error)
+                        failed = True
+                    else:
                         raise
-                    self._use_pins = False
                 else:
                     rail.failures = 0
                     lease.copy()

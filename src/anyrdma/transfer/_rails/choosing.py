@@ -58,10 +58,10 @@ class NicChoice:
         is_default: bool = True,
     ) -> None:
         self.named = named
-        self._found = found
+        self._found = [nic._replace(is_found=True) for nic in found]
         self._fault = fault
         self._is_default = is_default
-        self._nearness = Nearness(found)
+        self._nearness = Nearness(self._found)
         self._own_nic: Nic | None = None
         #: Whether peers use what was found, or are likely to.
         self._uses_found = bool(found) and not is_default

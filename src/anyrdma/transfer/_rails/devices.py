@@ -23,11 +23,6 @@ def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, RdmaError) and error.errno in (errno.ENOMEM, errno.EPERM)
 
 
-def cannot_pin(error: RdmaError) -> bool:
-    """Say whether copying would get around an error. The kernel will not pin some files' pages."""
-    return lacks_memory(error) or error.errno in (errno.EFAULT, errno.EOPNOTSUPP)
-
-
 async def close_all(regions: Iterable[MemoryRegion]) -> None:
     """Close every region, even in a task that asyncio's ``cancel`` keeps interrupting."""
     with anyio.CancelScope(shield=True):
@@ -50,6 +45,8 @@ class Pool:
         self.idle_slabs = 4
         #: Hears of each registration that is refused, and so made up for by copying.
         self.on_refusal: Callable[[RdmaError], None] = lambda error: None
+        #: Whether any refusal is made up for, and not only those that are to be expected.
+        self.is_lenient = False
         self._domain = domain
         self._access = access
         self._bounce = BounceBuffers(reserve, LONGEST_COPY)
@@ -61,6 +58,10 @@ class Pool:
     @classmethod
     async def open(cls, domain: Domain, access: Access) -> Pool:
         return cls(domain, access, await domain.register(fresh_pages(LONGEST_COPY), access))
+
+    def copies_after(self, error: RdmaError) -> bool:
+        # EFAULT means that the kernel will not pin this for writing, as a file's mapping.
+        return self.is_lenient or lacks_memory(error) or error.errno == errno.EFAULT
 
     async def register(self, buffer: Buffer, *, past_share: bool = False) -> MemoryRegion | None:
         """Register ``buffer`` and release it. Return None if it had better be copied."""
@@ -75,7 +76,7 @@ class Pool:
                 region = await self._domain.register(buffer.registrable, self._access)
             except BaseException as error:
                 self._held -= size
-                if not (size and isinstance(error, RdmaError) and cannot_pin(error)):
+                if not (size and isinstance(error, RdmaError) and self.copies_after(error)):
                     raise
                 self._is_short |= lacks_memory(error)
                 self.on_refusal(error)
@@ -137,7 +138,9 @@ class Device(NamedTuple):
         is_iwarp = nic.network is Network.IWARP and nic.device != SOFT
         sink = Access.REMOTE_WRITE if is_iwarp else Access.LOCAL_WRITE
         outgoing = await Pool.open(domain, Access.REMOTE_READ)
-        return cls(nic.device, domain, outgoing, await Pool.open(domain, sink))
+        incoming = await Pool.open(domain, sink)
+        outgoing.is_lenient = incoming.is_lenient = nic.is_found
+        return cls(nic.device, domain, outgoing, incoming)
 
 
 class Devices:

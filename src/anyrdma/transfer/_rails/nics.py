@@ -54,6 +54,8 @@ class Nic(NamedTuple):
     location: Location = Location()
     #: Whether it is offered only because it is the stream's.
     is_spare: bool = False
+    #: Whether ``"nearest"`` came upon it, so that its faults must not fail a transfer.
+    is_found: bool = False
 
     @property
     def terms(self) -> NicTerms:
