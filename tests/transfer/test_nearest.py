@@ -30,11 +30,12 @@ from anyrdma import (
 from anyrdma._util import topology
 from anyrdma.transfer._rails import choosing, nics
 
-pytestmark = [pytest.mark.anyio, pytest.mark.host]
+pytestmark = [pytest.mark.anyio, pytest.mark.host, pytest.mark.carrier("rails")]
 
 #: Connections to this address leave from ``LOOPBACK``.
 ELSEWHERE = "127.0.0.11"
 one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])
+with_no_setting = pytest.mark.carrier("shortcuts")
 
 
 @pytest.fixture(autouse=True)
@@ -120,19 +121,51 @@ def warnings_of(caplog):
     return [each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING]
 
 
+@with_no_setting
 async def test_a_peer_on_another_host_gets_the_device(caplog):
     async with two_hosts() as ends:
         await move_intact(ends)
         assert ends.receiver.extra(RdmaAttribute.provider) == "soft"
         assert carriers(ends) == {"strict0"}
+        assert not ends.receiver.statistics().shared_memory
     assert not warnings_of(caplog)
 
 
 @one_loop
-async def test_a_peer_on_this_host_does_not_unless_it_is_asked_for(anyio_backend, caplog):
+@with_no_setting
+@pytest.mark.parametrize("is_loopback", [True, False])
+async def test_a_peer_on_this_host_gets_shared_memory(
+    anyio_backend, monkeypatch, caplog, is_loopback
+):
+    monkeypatch.setattr(choosing, "_is_loopback", lambda host: is_loopback)
     async with two_hosts(host=LOOPBACK) as ends:
-        await move_intact(ends)
-        assert [rail.device for rail in ends.receiver.statistics().rails] == ["soft"]
+        await ends.sending_agent.register(source := noise(4 * MIB))
+        assert (await ends.move(source) == source).all()
+        assert ends.receiver.statistics().shared_memory
+        assert not carriers(ends)
+    assert not warnings_of(caplog)
+
+
+@one_loop
+@with_no_setting
+async def test_one_agent_serves_a_neighbour_and_another_host(anyio_backend, monkeypatch):
+    monkeypatch.setattr(choosing, "_is_loopback", lambda host: False)
+    async with (
+        transfer.open_agent(LOOPBACK, spin=0) as near,
+        transfer.open_agent(ELSEWHERE, spin=0) as far,
+        transfer.open_agent(None, None, spin=0) as sender,
+    ):
+        await sender.register(source := noise(4 * MIB))
+        for receiver, host, expected in (far, ELSEWHERE, {"strict0"}), (near, LOOPBACK, set()):
+            peer = await sender.connect(host, receiver.port)
+            ends = Ends(peer, await receiver.accept(), sender, receiver)
+            assert (await ends.move(source) == source).all()
+            assert carriers(ends) == expected
+
+
+@one_loop
+@with_no_setting
+async def test_a_peer_on_this_host_gets_the_device_if_it_is_asked_for(anyio_backend, caplog):
     async with two_hosts({"rails": "nearest"}, {"rails": " Nearest "}, LOOPBACK) as ends:
         await move_intact(ends)
         assert carriers(ends) == {"strict0"}

@@ -178,6 +178,7 @@ async def test_an_address_that_is_not_local_is_refused_at_once(anyio_backend, pr
 
 
 @one_loop
+@pytest.mark.carrier("shortcuts")
 async def test_a_group_that_meets_without_rdma_uses_the_devices(anyio_backend, monkeypatch, caplog):
     async def body(group):
         await group.all_reduce(total := noise(4 * MIB) // 2)
