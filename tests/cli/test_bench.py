@@ -1,6 +1,7 @@
 """``anyrdma bench``, with tiny counts. Nothing here depends on speed."""
 
 import json
+import re
 import os
 import select
 import signal
@@ -17,7 +18,7 @@ from anyrdma._cli.app import app
 from anyrdma._cli.bench import requests, streams, transfers
 from anyrdma._cli.bench.ends import Client, Server
 from anyrdma._cli.bench.protocol import MODES, BenchError, Control, Trial
-from anyrdma._cli.bench.results import Result
+from anyrdma._cli.bench.results import Result, print_run
 from anyrdma._cli.parameters import Address
 from anyrdma._cli.roles import Reporter
 
@@ -79,7 +80,7 @@ def test_every_test_runs_in_both_modes(target):
 
 @pytest.mark.timeout(120)
 @pytest.mark.usefixtures("needs_second_process")
-def test_transfers_run_in_both_modes_and_name_their_rails(target):
+def test_transfers_run_in_both_modes_and_count_what_carried_them(target):
     result = bench(
         f"--local {target.host} --provider {target.provider} --spin 0 -t transfer -S 70001 -d 3 "
         "-c 6 --json"
@@ -87,16 +88,39 @@ def test_transfers_run_in_both_modes_and_name_their_rails(target):
     assert result.exit_code == 0, result.output
     rows = json.loads(result.stdout)["results"]
     assert [(row["depth"], row["messages"]) for row in rows] == [(1, 6), (3, 6)]
-    assert all(device.startswith(target.name) for row in rows for device in row["rails"])
+    for row in rows:
+        on_rails = sum(size for name, size in row["rails"].items() if name.startswith(target.name))
+        expected = row["shared_memory"] if target.provider == "soft" else on_rails
+        # Two cycles warm up.
+        assert expected == (6 + 2 * row["depth"]) * 70001
+
+
+def carriers_in(table):
+    return [re.split(r"\s{2,}", line.strip())[-1] for line in table.splitlines()[3:]]
+
+
+def test_each_row_says_what_carried_its_transfers():
+    result = bench("--provider soft -t transfer,read -m latency -S 4k,1m -c 2 -q")
+    assert carriers_in(result.stdout) == ["Carried by", "header stream", "-", "shared memory", "-"]
+
+
+def test_several_rails_each_have_their_share(capsys):
+    details = {"rails": {"mlx5_0": 3, "mlx5_1": 1}, "shared_memory": 0, "inline": 0}
+    row = Result(Trial("transfer", "throughput", 1, 1), 4, 1, details=details).figures()
+    print_run(dict.fromkeys(["provider", "device", "peer", "backend", "spin"]) | {"results": [row]})
+    assert carriers_in(capsys.readouterr().out) == ["Carried by", "mlx5_0 75%, mlx5_1 25%"]
 
 
 def test_transfers_take_the_rails_that_are_given(monkeypatch):
     monkeypatch.setenv("ANYRDMA_SHARED_MEMORY", "0")
     result = bench("--provider soft -t transfer -m latency -S 1m -c 2 --rails 127.0.0.11 -q")
-    assert result.stdout.endswith("The rails of the transfers: soft 100%\n"), result.output
+    assert carriers_in(result.stdout) == ["Carried by", "soft"], result.output
     result = bench("--provider soft -t transfer -m latency -S 1m -c 2 --rails mlx5_9 -q")
     assert result.exit_code == 1
     assert "'mlx5_9' is not" in result.stderr
+    result = bench("--rails all")
+    assert result.exit_code == 2
+    assert "Add --tests transfer" in result.stderr
 
 
 @pytest.mark.anyio

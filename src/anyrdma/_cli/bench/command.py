@@ -160,6 +160,8 @@ def bench(
 
     if address is not None and not local and not (host and port):
         ctx.fail("Name the server's host, and the port that it printed.")
+    if settings.rails is not None and "transfer" not in tests:
+        ctx.fail("Only transfers have rails. Add --tests transfer.")
     trials = _plan([*tests, "tcp"] if tcp and "tcp" not in tests else tests, modes, sizes, depths)
     with ExitStack() as stack:
         if local or address is None:

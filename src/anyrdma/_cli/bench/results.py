@@ -61,29 +61,37 @@ def print_run(run: dict[str, Any]) -> None:
             if row["mode"] == "throughput"
         ],
     )
-    carried: Counter[str] = Counter()
-    for row in rows:
-        carried.update(row.get("rails", {}))
-    if total := carried.total():
-        shares = ", ".join(f"{device} {size / total:.0%}" for device, size in carried.items())
-        click.echo(f"\nThe rails of the transfers: {shares}")
 
 
 def _print_section(title: str, columns: dict[str, str], rows: Sequence[dict[str, Any]]) -> None:
     if not rows:
         return
     click.echo(f"\n{title}")
+    has_transfers = any("rails" in row for row in rows)
+    headings = ["Test", *(heading.rjust(11) for heading in ["Size", *columns])]
     print_table(
-        ["Test", *(heading.rjust(11) for heading in ["Size", *columns])],
+        [*headings, "Carried by"] if has_transfers else headings,
         (
             [
                 row["test"],
                 format_size(row["size"]).rjust(11),
                 *(_spell(row[key]).rjust(11) for key in columns.values()),
+                *([_carriers(row)] if has_transfers else []),
             ]
             for row in rows
         ),
     )
+
+
+def _carriers(row: dict[str, Any]) -> str:
+    """Name what carried a transfer's bytes, with each one's share if there were several."""
+    if "rails" not in row:
+        return "-"
+    copied = {"shared memory": row["shared_memory"], "header stream": row["inline"]}
+    sizes = +Counter(row["rails"] | copied)
+    if len(sizes) == 1:
+        return ", ".join(sizes)
+    return ", ".join(f"{name} {size / sizes.total():.0%}" for name, size in sizes.items())
 
 
 def _spell(value: float | None) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from anyrdma import transfer
 
 from ..._util.scopes import open_task_group
+from ...transfer._loans.lending import LONGEST_INLINE
 from .protocol import BenchError, Trial, Workload, pattern
 
 
@@ -26,6 +27,7 @@ class TransferWorkload(Workload):
         self, peer: transfer.Peer, trial: Trial, memory: bytearray, *, is_source: bool
     ) -> None:
         self._peer = peer
+        self._size = trial.size
         self._memory = memory
         self._is_source = is_source
         view, size = memoryview(memory), trial.size
@@ -70,7 +72,11 @@ class TransferWorkload(Workload):
         return self._memory == self._expected
 
     def details(self) -> dict[str, Any]:
-        carried: Counter[str] = Counter()
-        for rail in self._peer.statistics().rails:
-            carried[rail.device] += rail.bytes_read
-        return {"rails": dict(+carried)}
+        statistics = self._peer.statistics()
+        rails: Counter[str] = Counter()
+        for rail in statistics.rails:
+            rails[rail.device] += rail.bytes_read
+        # No trial has so many short arrays in flight that one would have to stay out of its offer.
+        copied = statistics.bytes_read - rails.total()
+        shared = copied if statistics.shared_memory and self._size > LONGEST_INLINE else 0
+        return {"rails": dict(+rails), "shared_memory": shared, "inline": copied - shared}
