@@ -1,8 +1,8 @@
 """``anyrdma bench``, with tiny counts. Nothing here depends on speed."""
 
 import json
-import re
 import os
+import re
 import select
 import signal
 import socket

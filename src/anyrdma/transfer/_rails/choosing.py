@@ -84,7 +84,8 @@ class NicChoice:
             return self.named
         spare = (await nic_of(stream))._replace(is_spare=True)
         remote = stream.extra(SocketAttribute.remote_address)[0]
-        # Within a host, shared memory and TCP are sure to work.
+        # Within a host, shared memory or TCP is sure to work. Linux gives such a stream the same
+        # address at both ends, unless it goes to a secondary one, for which a device serves.
         is_local = remote == spare.address or _is_loopback(remote)
         if self._is_default and (is_local or spare.device != SOFT):
             return [spare]
