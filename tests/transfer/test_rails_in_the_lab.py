@@ -197,7 +197,8 @@ async def test_a_group_that_meets_without_rdma_uses_the_devices(anyio_backend, m
 async def test_the_headers_network_serves_while_no_device_reaches_the_peer(
     anyio_backend, monkeypatch, caplog
 ):
-    hosts = iter([each for each in devices() if each.name in FIRST])
+    # The sender opens first, and a cable's bytes are counted at its first device.
+    hosts = iter([each for name in FIRST[::-1] for each in devices() if each.name == name])
     monkeypatch.setattr(nics, "devices", lambda: [next(hosts)])
     async with open_railed("nearest", "nearest", options=QUICK) as ends:
         with pulled(FIRST):
