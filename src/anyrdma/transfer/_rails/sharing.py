@@ -11,6 +11,8 @@ size is sealed, since touching a mapping beyond the end of its file would kill t
 
 from __future__ import annotations
 
+import ctypes
+import errno
 import fcntl
 import mmap
 import os
@@ -23,6 +25,7 @@ from typing import Final
 import anyio
 
 from ... import Options
+from ..._util.forking import refuse_inherited, tell_of_forks
 from ..._util.signals import Signal
 from ..._util.timers import Timers
 from ..._util.typed import variable
@@ -36,7 +39,12 @@ LONGEST_CHUNK: Final = RING_SIZE // 2
 
 #: A process's id, its descriptor of the memfd, and the random part of the memfd's name.
 _INVITATION = Struct(">II16s")
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# A Python that was built against an old C library, as conda's is, has neither these constants nor
+# os.memfd_create. They are the same on every architecture.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+#: F_SEAL_SEAL, F_SEAL_SHRINK and F_SEAL_GROW.
+_SEALS = 1 | 2 | 4
 #: A ring that is unused for so many seconds gives the system its pages, but for these bytes.
 _IDLE, _KEPT = 2.0, 64 << 10
 _SWITCHES = {
@@ -60,14 +68,24 @@ def invite() -> Iterator[tuple[mmap.mmap | None, bytes]]:
     with ExitStack() as stack:
         # A seccomp filter may forbid any of this.
         with suppress(OSError):
-            descriptor = os.memfd_create(_name(nonce), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            descriptor = _create_memfd(_name(nonce))
             stack.callback(os.close, descriptor)
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, 2 * RING_SIZE)
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _SEALS)
             memory = mmap.mmap(descriptor, 2 * RING_SIZE)
             invitation = _INVITATION.pack(os.getpid(), descriptor, nonce)
         yield memory, invitation
+
+
+def _create_memfd(name: str) -> int:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    if (
+        create is None
+        or (descriptor := create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)) < 0
+    ):
+        raise OSError(ctypes.get_errno() if create else errno.ENOSYS, "memfd_create failed")
+    return int(descriptor)
 
 
 def attach(invitation: bytes) -> mmap.mmap | None:
@@ -85,7 +103,7 @@ def attach(invitation: bytes) -> mmap.mmap | None:
             return None
         stack.callback(os.close, descriptor := os.open(path, os.O_RDWR))
         # The size means something only once it is known to be sealed.
-        if fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS:
+        if fcntl.fcntl(descriptor, _F_GET_SEALS) & _SEALS == _SEALS:
             status = os.fstat(descriptor)
             if (status.st_uid, status.st_size) == (os.geteuid(), 2 * RING_SIZE):
                 return mmap.mmap(descriptor, 2 * RING_SIZE)
@@ -103,7 +121,7 @@ class Rings:
         self, memory: mmap.mmap, headers: HeaderStream, timers: Timers, *, dials: bool
     ) -> None:
         self._memory = memory
-        self._process = os.getpid()
+        self._is_inherited = False
         self._headers = headers
         self._timers = timers
         self._own, self._other = (0, RING_SIZE) if dials else (RING_SIZE, 0)
@@ -116,6 +134,7 @@ class Rings:
         self._is_timed = self._was_used = False
         #: What this end has finished with of the peer's ring, and has yet to say so.
         self._owed = 0
+        tell_of_forks(self)
 
     async def room(self, most: int) -> memoryview:
         """Return room for a chunk. The caller fills some, and calls ``send`` before it waits."""
@@ -128,6 +147,8 @@ class Rings:
                         await self._changes.wait()
             finally:
                 self._waiting -= 1
+        if self._is_inherited:
+            refuse_inherited()
         # Starting over keeps to the pages that are resident, and likely to be in a cache.
         if not self._filled or self._head == RING_SIZE:
             self._head = 0
@@ -158,8 +179,9 @@ class Rings:
             self._give_back(self._own + _KEPT, RING_SIZE - _KEPT)
 
     def _give_back(self, start: int, length: int) -> None:
-        with suppress(OSError):
-            self._memory.madvise(mmap.MADV_REMOVE, start, length)
+        if not self._is_inherited:
+            with suppress(OSError):
+                self._memory.madvise(mmap.MADV_REMOVE, start, length)
 
     def chunk(self, body: bytes) -> memoryview:
         """Return the chunk that a FILLED names. The caller uses it at once, and calls ``free``."""
@@ -176,13 +198,19 @@ class Rings:
             self._owed = 0
 
     def close(self) -> None:
-        if self._memory.closed:
-            return
         self._timers.cancel(self._shrink)
-        # A forked child's mapping would keep the pages. This end's ring is the peer's to give back,
-        # since it may yet be copying from it; and in such a child, neither is ours.
-        if os.getpid() == self._process:
+        if not self._memory.closed:
+            # A frozen peer's mapping would keep the pages. This end's ring is the peer's to give
+            # back, since it may yet be copying from it.
             self._give_back(self._other, RING_SIZE)
+            self._unmap()
+
+    def after_fork(self) -> None:
+        """A child's copy of a loan or a timer would write over what the parent has in the ring."""
+        self._is_inherited = True
+        self._unmap()
+
+    def _unmap(self) -> None:
         self._view.release()
         # If a traceback still has a chunk, the mapping goes with that.
         with suppress(BufferError):
