@@ -46,7 +46,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "carrier(name): runs with that carrier alone")
+    config.addinivalue_line("markers", "carrier(*names): runs with these, and is not dealt")
     config.addinivalue_line("markers", "sweep: runs under profiles only with --everything")
     config.addinivalue_line("markers", "lengthy: takes so long in the lab that CI leaves it out")
     if config.getoption("--form") not in (None, FORM):
@@ -145,21 +145,26 @@ def _left_to_the_other_device(items: list[pytest.Item]) -> set[pytest.Item]:
 
 
 def _left_to_the_other_carrier(items: list[pytest.Item]) -> set[pytest.Item]:
-    """Run each case with one carrier on asyncio and the other on trio, and on devices on rails."""
-    left = set()
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if "carrier" not in parameters or item.get_closest_marker("carrier"):
-            continue
-        is_on_rails, backend = parameters["carrier"] == "rails", parameters.get("anyio_backend")
-        if getattr(parameters.get("target"), "provider", None) == "verbs":
-            is_kept = is_on_rails
-        else:
-            deal = len(item.originalname) + is_on_rails + (backend == "trio")
-            is_kept = IN_LAB or backend not in ("asyncio", "trio") or deal % 2 == 0
-        if not is_kept:
-            left.add(item)
-    return left
+    """Run each case with one carrier, so that having two does not double the suite's time."""
+    return {item for item in items if "carrier" in item.fixturenames and not _is_dealt(item)}
+
+
+def _is_dealt(item: pytest.Item) -> bool:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    marker = item.get_closest_marker("carrier")
+    if "carrier" not in parameters or (marker and len(marker.args) == 1):
+        return True
+    is_on_rails, backend = parameters["carrier"] == "rails", parameters.get("anyio_backend")
+    if IN_LAB or getattr(parameters.get("target"), "provider", None) == "verbs":
+        return is_on_rails
+    if marker or backend == UVLOOP:
+        return True
+    if backend is not None:
+        return (len(item.originalname) + is_on_rails + (backend == "trio")) % 2 == 0
+    if "target" in parameters and "needs_second_process" not in item.fixturenames:
+        # The strict double has the same case on rails.
+        return not is_on_rails
+    return zlib.crc32(item.originalname.encode()) % 2 == is_on_rails
 
 
 def _belongs_here(item: pytest.Item) -> bool:

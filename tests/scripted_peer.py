@@ -17,7 +17,7 @@ HOST = "127.0.0.1"
 HELLO, OFFER, RETURN, WITHDRAW, WANT, GRANT, RELEASE, DONE, DECLINE, CONFIRM, JOIN, JOINING = range(
     1, 13
 )
-PROOF, SELECT, REFUSE, PROGRESS = range(13, 17)
+PROOF, SELECT, REFUSE, PROGRESS, PULL, FILLED, FREED, TAKEN = range(13, 21)
 CALL, REPLY, FETCH, FETCH_NOW = range(1, 5)
 FOR_STREAM, FOR_CONNECT, FOR_ACCEPT, FOR_JOIN, FOR_JOINING = range(5)
 
@@ -49,12 +49,24 @@ def view(*strides, offset=0, pages=None, arrays=(0,)):
     return start + struct.pack(layout, *arrays, len(strides), *strides, *(pages or ()))
 
 
-def offer(number, *specs, header=b"", structure=None, tree=b"", views=(), role=0, call=0):
+def offer(
+    number,
+    *specs,
+    header=b"",
+    structure=None,
+    tree=b"",
+    views=(),
+    role=0,
+    call=0,
+    data=None,
+    can_be_pulled=False,
+):
     if structure is None:
         structure = 4 if tree else min(len(specs), 2)
     counts = len(header), len(tree), len(specs), len(views), 0
-    start = struct.pack(">BBBxQIIIII", structure, 0, role, call, *counts)
-    return message(OFFER, number, b"".join([start, header, tree, *specs, *views]))
+    flags = (data is not None) + 2 * can_be_pulled
+    start = struct.pack(">BBBBQIIIII", structure, 0, role, flags, call, *counts)
+    return message(OFFER, number, b"".join([start, header, tree, *specs, *views, data or b""]))
 
 
 def cut(*axes, positions=(), arrays=(0,)):
@@ -80,6 +92,18 @@ def want(number, ticket, *spans, rail=0):
 def grant(ticket, size, *places):
     listed = b"".join(struct.pack(">IQB", *place) for place in places)
     return message(GRANT, ticket, struct.pack(">I", size) + listed)
+
+
+def pull(number, *arrays):
+    return message(PULL, number, struct.pack(f">{len(arrays)}I", *arrays))
+
+
+def filled(number, offset, length):
+    return message(FILLED, number, struct.pack(">II", offset, length))
+
+
+def taken(number, moved=0):
+    return message(TAKEN, number, struct.pack(">Q", moved))
 
 
 def release(number, ticket):
@@ -130,9 +154,9 @@ class Scripted:
         listed = bytes([len(nics)]) + b"".join(struct.pack(">BBH", *nic) for nic in nics) + rest
         return message(PROOF, self._end, self.own_proof(FOR_STREAM, listed) + listed)
 
-    async def greet(self, end=0, version=2, nics=((1, 1, 16),), rest=b""):
+    async def greet(self, end=0, version=2, nics=((1, 1, 16),), rest=b"", memory=b""):
         await self.swap_hellos(end, version=version, rest=rest)
-        await self.send(self.proof_message(nics, rest))
+        await self.send(self.proof_message(nics, memory + rest))
         _, body = await self.expect(PROOF)
         assert body[:32] == self.agents_proof(FOR_STREAM, body[32:])
 

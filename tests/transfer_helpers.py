@@ -82,6 +82,13 @@ async def started(function, *arguments):
         yield call
 
 
+def shrink_rings(monkeypatch, size):
+    """Have short arrays take several chunks of shared memory, and wait for room there."""
+    monkeypatch.setattr("anyrdma.transfer._rails.sharing.RING_SIZE", size)
+    monkeypatch.setattr("anyrdma.transfer._rails.sharing.LONGEST_CHUNK", size // 2)
+    monkeypatch.setattr("anyrdma.transfer._loans.lending._SHORTEST_CHUNK", size // 8)
+
+
 def noise(size, seed=0):
     """Return ``size`` random bytes as an array."""
     return numpy.frombuffer(bytearray(numpy.random.default_rng(seed).bytes(size)), "u1")

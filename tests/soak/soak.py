@@ -351,6 +351,14 @@ def soak_streams(arguments: argparse.Namespace) -> None:
 
 
 def soak_transfers(arguments: argparse.Namespace) -> None:
+    """On ``soft``, half of the time goes to TCP and half to shared memory."""
+    ways = [False, True] if arguments.host == "127.0.0.1" else [False]
+    for shared_memory in ways:
+        print("through shared memory" if shared_memory else "over rails", flush=True)
+        run_storm(arguments, arguments.seconds / len(ways), shared_memory=shared_memory)
+
+
+def run_storm(arguments: argparse.Namespace, length: float, *, shared_memory: bool) -> None:
     host, room, lanes = arguments.host, LONGEST, 6
     rails: tuple[str | None, str | None] = None, None
     cables: tuple[tuple[str, str], ...] = ()
@@ -361,9 +369,8 @@ def soak_transfers(arguments: argparse.Namespace) -> None:
     elif host == "127.0.0.1":
         rails = SOFT_RAILS
     seed, backend, patience = arguments.seed, arguments.backend, arguments.patience
-    storm = Storm(
-        Settings(seed, host, "auto", rails, backend, room, lanes, patience), cables=cables
-    )
+    settings = Settings(seed, host, "auto", rails, backend, room, lanes, patience, shared_memory)
+    storm = Storm(settings, cables=cables)
     samples: list[Usage] = []
 
     async def run() -> None:
@@ -376,7 +383,7 @@ def soak_transfers(arguments: argparse.Namespace) -> None:
     async def report() -> None:
         start = anyio.current_time()
         for number in range(1, REPORTS + 1):
-            await anyio.sleep_until(start + arguments.seconds * number / REPORTS)
+            await anyio.sleep_until(start + length * number / REPORTS)
             samples.append(Usage.now())
             seconds, reads = anyio.current_time() - start, storm.tally["read succeeded"]
             print(f"{seconds:5.0f} s: {reads} reads checked; {samples[-1]}", flush=True)

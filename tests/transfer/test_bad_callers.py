@@ -204,6 +204,7 @@ async def test_fetches_that_end_give_their_credit_back():
         assert await script.expect(RETURN) == (8 * (32 + MIB + 1024), b"")
 
 
+@pytest.mark.carrier("rails")
 async def test_fetches_are_refused_while_too_many_arrays_are_unread(monkeypatch):
     monkeypatch.setattr(_peer, "MOST_ARRAYS", 5)
     async with open_agent() as agent, greeted(agent) as (script, _):

@@ -65,14 +65,18 @@ def test_handlers_that_could_never_run_are_refused(pair):
         pair[0].serve(print, threads=0)
 
 
-def test_publishing(pair):
+def test_publishing(pair, carrier):
     server, peer = pair
     fetching, counts = peer.start_fetch("w"), []
-    server.start_register(source := numpy.arange(8)).result()
+    server.start_register(source := numpy.arange(4096)).result()
     publication = server.start_publish("w", source, header=b"v1").result()
     offer, unread = fetching.result(), peer.fetch("w", wait=False)
-    copy = offer.start_read(select=slice(6, None), progress=counts.append).result()
+    copy = offer.start_read(select=slice(6, 8), progress=counts.append).result()
     assert (offer.header, copy.tolist(), counts) == (b"v1", [6, 7], [16])
+    if carrier == "shortcuts":
+        # The read has not waited for the sender to hear of it. This does.
+        with pytest.raises(transfer.DeclinedError):
+            peer.fetch("absent", wait=False)
     assert publication.statistics() == transfer.PublicationStatistics(readers=1, reads=1)
     assert peer.statistics().bytes_read == server.statistics().bytes_sent == 16
     assert peer.extra(SocketAttribute.remote_port) == server.port

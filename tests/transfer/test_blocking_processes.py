@@ -43,6 +43,7 @@ def assert_ends_silently(child):
     assert (child.communicate(timeout=120)[1], child.returncode) == ("", 0)
 
 
+@pytest.mark.carrier("rails", "shortcuts")
 def test_ctrl_c_withdraws_a_send_and_the_program_goes_on():
     code = """
         memory = bytearray(1 << 20)
@@ -121,6 +122,7 @@ def test_a_thread_may_outlive_the_main_one():
         assert_ends_silently(child)
 
 
+@pytest.mark.carrier("rails", "shortcuts")
 def test_a_forked_child_is_refused_and_harms_nothing():
     code = """
         sent = peer.start_send(b"", b"the parent's")

@@ -198,6 +198,7 @@ def fail_at_first(monkeypatch, method, error, times):
 @pytest.mark.host
 @pytest.mark.parametrize("sender_dials", [False, True])
 @pytest.mark.parametrize("method", ["prepare_connect", "create_acceptor"])
+@pytest.mark.carrier("rails")
 async def test_a_rail_waits_for_descriptors_at_either_end(
     monkeypatch, caplog, method, sender_dials
 ):
@@ -213,6 +214,7 @@ async def test_a_rail_waits_for_descriptors_at_either_end(
 
 
 @pytest.mark.host
+@pytest.mark.carrier("rails")
 async def test_a_sender_that_accepts_and_then_cannot_connect_says_why(monkeypatch):
     async with open_railed(None, None, sender_dials=True, provider="soft") as ends:
         fail_at_first(monkeypatch, "prepare_connect", OSError("the cable is out"), 3)
@@ -236,6 +238,7 @@ async def test_news_of_an_earlier_connection_is_no_answer():
 
 
 @pytest.mark.host
+@pytest.mark.carrier("rails")
 def test_ctrl_c_comes_out_of_a_long_read_as_itself(monkeypatch):
     allow_stalls(monkeypatch)
 

@@ -15,7 +15,7 @@ import numpy
 import pytest
 from anyio.lowlevel import checkpoint
 from stalling import Stall, allow_stalls
-from transfer_helpers import KIB, Call
+from transfer_helpers import KIB, Call, shrink_rings
 
 from anyrdma import transfer
 from anyrdma.transfer import DeclinedError, Pages, WithdrawnError
@@ -32,6 +32,7 @@ SHAPES = {
     "long": (lambda memory: memory, slice(None)),
     "mixed": (lambda memory: numpy.split(memory, [100, 30_000]), slice(None)),
     "pages": (lambda memory: Pages(memory, range(9, -1, -1), PAGE), slice(10 * PAGE)),
+    "inline": (lambda memory: numpy.split(memory[:9000], [100]), slice(9000)),
 }
 
 
@@ -72,7 +73,7 @@ class Loan:
         finally:
             self.result = self.destination.copy()
 
-    def check(self):
+    def check(self, carrier):
         """Compare how the calls ended with what the model allows, and return the former."""
         sent, read = outcome(self.sending), self.reading and outcome(self.reading)
         is_withdrawn = self.sending.scope.cancel_called
@@ -91,8 +92,12 @@ class Loan:
             may_read |= {*LOST, WithdrawnError}
         assert sent in may_send, (str(self), self.sending.error)
         assert read in may_read, (str(self), self.reading.error)
-        if read == "done":
+        if read == "done" and carrier == "rails":
             assert sent == "done", str(self)
+        elif read == "done":
+            # Bytes that the sender copied need no confirming, so the news of such a read can
+            # cross a cancellation or a close.
+            assert sent in may_send - {DeclinedError}, str(self)
         if self.reading:
             lent = numpy.full(ROOM, BLANK, "u1")
             lent[self.used] = self.bytes[self.used]
@@ -114,8 +119,9 @@ def outcome(call):
 
 
 class Walk:
-    def __init__(self, seed, host, tasks):
+    def __init__(self, seed, host, tasks, carrier):
         self.seed, self.host, self.tasks = seed, host, tasks
+        self.shapes = [name for name in SHAPES if name != "inline" or carrier == "shortcuts"]
         self.dice = random.Random(seed)
         self.agents, self.ends, self.closed, self.loans = [], [], [], []
 
@@ -157,7 +163,7 @@ class Walk:
 
     async def send(self):
         if end := self.pick(self.ends, lambda end: end.sources):
-            loan = Loan(len(self.loans), end, self.dice.choice(list(SHAPES)), self.seed)
+            loan = Loan(len(self.loans), end, self.dice.choice(self.shapes), self.seed)
             self.loans.append(loan)
             source = end.sources.pop(self.dice.randrange(len(end.sources)))
             self.tasks.start_soon(loan.sending.run, loan.send, source)
@@ -230,7 +236,10 @@ class Walk:
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_each_peer_gets_only_its_own_bytes_whatever_befalls_it(target, monkeypatch, seed):
+async def test_each_peer_gets_only_its_own_bytes_whatever_befalls_it(
+    target, monkeypatch, seed, carrier
+):
+    shrink_rings(monkeypatch, 64 * KIB)
     allow_stalls(monkeypatch)
     monkeypatch.setattr("anyrdma.transfer._rails.greeting._CANCEL_TIMEOUT", 0.02)
     async with AsyncExitStack() as stack:
@@ -241,11 +250,11 @@ async def test_each_peer_gets_only_its_own_bytes_whatever_befalls_it(target, mon
             for _ in range(4)
         ]
         async with anyio.create_task_group() as tasks:
-            walk = Walk(seed, target.host, tasks)
+            walk = Walk(seed, target.host, tasks, carrier)
             for agent in agents:
                 await walk.add_agent(agent)
             await walk.run(150 if target.slow else 400)
             tasks.cancel_scope.cancel()
-    tally = Counter(loan.check() for loan in walk.loans)
+    tally = Counter(loan.check(carrier) for loan in walk.loans)
     assert tally["done", "done"], tally
     assert tally["cancelled", WithdrawnError], tally

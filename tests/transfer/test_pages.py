@@ -71,6 +71,7 @@ async def test_pages_need_no_numpy(agents, monkeypatch):
 
 
 @pytest.mark.host
+@pytest.mark.carrier("rails")
 async def test_adjacent_pages_are_one_read(agents, monkeypatch):
     counts, execute = [], Connection.execute
 

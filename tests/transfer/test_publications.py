@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import numpy
 import pytest
-from transfer_helpers import KIB, noise, started
+from transfer_helpers import KIB, noise, shrink_rings, started
 
 from anyrdma import Options, transfer
 from anyrdma.transfer import DeclinedError, PublicationStatistics, WithdrawnError
@@ -15,7 +15,7 @@ from anyrdma.transfer._loans import reading
 pytestmark = pytest.mark.anyio
 
 
-async def test_a_publisher_need_never_accept(target):
+async def test_a_publisher_need_never_accept(target, carrier):
     weights = {"w": noise(80 * KIB).reshape(80, KIB), "step": 3}
     keywords = {"provider": target.provider, "spin": 0, "options": Options(backlog=2)}
     async with (
@@ -32,6 +32,10 @@ async def test_a_publisher_need_never_accept(target):
             copy = await offer.read(select={"w": slice(row, None)})
             assert (offer.header, copy["step"]) == (b"v3", 3)
             assert numpy.array_equal(copy["w"], weights["w"][row:])
+        if carrier == "shortcuts":
+            # The last read has not waited for the publisher to hear of it. This does.
+            with pytest.raises(DeclinedError):
+                await peers[-1].fetch("absent", wait=False)
         await publication.aclose()
         assert publication.statistics() == PublicationStatistics(readers=0, reads=4)
 
@@ -110,6 +114,7 @@ async def test_a_frozen_reader_holds_up_nobody_and_sees_no_later_bytes(
     agents, target, monkeypatch, registered
 ):
     monkeypatch.setattr(reading, "LONGEST_PIECE", 32 * KIB)
+    shrink_rings(monkeypatch, 64 * KIB)
     source, copy = numpy.ones(256 * KIB, "u1"), numpy.zeros(256 * KIB, "u1")
     async with agents() as ends:
         if registered:

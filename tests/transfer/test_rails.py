@@ -10,7 +10,7 @@ from transfer_helpers import MIB
 
 from anyrdma import Fabric, RdmaAttribute, UnsupportedError, transfer
 
-pytestmark = [pytest.mark.anyio, pytest.mark.host]
+pytestmark = [pytest.mark.anyio, pytest.mark.host, pytest.mark.carrier("rails")]
 
 A, B, C, D = (f"127.0.0.{number}" for number in range(11, 15))
 one_loop = pytest.mark.parametrize("anyio_backend", ["asyncio"])

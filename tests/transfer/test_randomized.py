@@ -30,11 +30,14 @@ def place_for(target, storms):
 
 
 async def test_transfers_keep_their_promises_whatever_befalls_them(
-    target, anyio_backend_name, storms
+    target, anyio_backend_name, storms, carrier
 ):
     host, provider, rails = place_for(target, storms)
     room, lanes, reads = (1200 * KIB, 2, 20) if target.slow else (3 * MIB, 3, 200)
-    settings = storms.Settings(14, host, provider, rails, anyio_backend_name, room, lanes, 40)
+    shares = carrier == "shortcuts" and provider == "soft"
+    settings = storms.Settings(
+        14, host, provider, rails, anyio_backend_name, room, lanes, 40, shares
+    )
     cables = storms.LAB_CABLES if rails == storms.LAB_RAILS else ()
     storm = storms.Storm(settings, strangers=target.spans_processes, cables=cables)
 

@@ -35,6 +35,7 @@ def counts(monkeypatch):
 
 
 @pytest.mark.host
+@pytest.mark.carrier("rails")
 async def test_what_lies_within_pinned_memory_is_not_registered(agents, counts):
     source, destination = noise(4 * MIB), numpy.zeros(4 * MIB, "u1")
     parts = [slice(5, 10), slice(MIB, 3 * MIB), slice(-MIB, None)]
@@ -51,6 +52,7 @@ async def test_what_lies_within_pinned_memory_is_not_registered(agents, counts):
 
 @pytest.mark.host
 @pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.carrier("rails")
 async def test_many_small_arrays_share_registrations_and_round_trips(agents, counts, pinned):
     source = {f"bias {number}": noise(200, number) for number in range(3000)}
     async with agents() as ends:

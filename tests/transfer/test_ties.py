@@ -25,7 +25,7 @@ async def test_arrays_that_are_tied_only_at_the_reader_are_refused_before_a_byte
     assert (tied == 2).all()
 
 
-async def test_tied_arrays_move_once(monkeypatch):
+async def test_tied_arrays_move_once(monkeypatch, carrier):
     moved, execute = [], Connection.execute
 
     async def count(self, work):
@@ -36,9 +36,11 @@ async def test_tied_arrays_move_once(monkeypatch):
     async with open_ends(SOFT) as ends:
         await ends.move(b"This connects the rail.")
         monkeypatch.setattr(Connection, "execute", count)
+        before = ends.receiver.statistics().bytes_read
         await ends.move([source, source, source[10:20]], [tied, tied, tied[10:20]])
+        assert ends.receiver.statistics().bytes_read - before == 100
     assert (tied == source).all()
-    assert list(map(repr, moved)) == ["<Batch of 1 requests, 100 bytes>"]
+    assert list(map(repr, moved)) == ["<Batch of 1 requests, 100 bytes>"] * (carrier == "rails")
 
 
 @pytest.mark.parametrize("paged", [False, True])

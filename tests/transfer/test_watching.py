@@ -13,6 +13,7 @@ from anyrdma.transfer._loans import reading, watching
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.carrier("rails")
 async def test_statistics_say_what_is_under_way_and_what_has_moved(agents, target, monkeypatch):
     monkeypatch.setattr(reading, "LONGEST_PIECE", 4 * KIB)
     source, seen = noise(16 * KIB), []

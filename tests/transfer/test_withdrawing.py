@@ -83,6 +83,7 @@ async def cancel(slow, sending):
 
 
 @pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.carrier("rails")
 async def test_a_late_read_gets_nothing_that_was_meant_for_another(
     agents, target, source, caplog, monkeypatch
 ):
@@ -93,6 +94,7 @@ async def test_a_late_read_gets_nothing_that_was_meant_for_another(
         assert "key" not in caplog.text
 
 
+@pytest.mark.carrier("rails")
 async def test_nor_does_one_on_a_rail_that_was_made_out_of_band(strict):
     async with open_railed("strict0", "strict0") as ends:
         slow = await check_a_late_read(ends, "127.0.0.1", 60_000, True, cancel)
@@ -100,6 +102,7 @@ async def test_nor_does_one_on_a_rail_that_was_made_out_of_band(strict):
 
 
 @pytest.mark.parametrize("source", ["copied", "long and registered"])
+@pytest.mark.carrier("rails")
 async def test_nor_does_one_whose_sender_closes_the_peer(agents, target, source):
     async with agents() as ends, anyio.create_task_group() as tasks:
 
@@ -112,6 +115,7 @@ async def test_nor_does_one_whose_sender_closes_the_peer(agents, target, source)
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("source", ["copied", "long and registered"])
+@pytest.mark.carrier("rails")
 async def test_nor_does_one_whose_sender_will_not_wait(agents, target, source, anyio_backend):
     size, registered = SOURCES[source]
     lent, destination = numpy.full(size, 1, "u1"), numpy.zeros(size, "u1")
@@ -128,6 +132,7 @@ async def test_nor_does_one_whose_sender_will_not_wait(agents, target, source, a
     assert destination.max() < 2
 
 
+@pytest.mark.carrier("rails")
 async def test_a_reader_that_connects_after_a_withdrawal_gets_nothing(agents, target):
     source, destination = numpy.full(MIB, 1, "u1"), numpy.zeros(MIB, "u1")
     async with agents() as ends:
@@ -158,6 +163,7 @@ async def test_a_connection_s_failed_read_shows_nothing_of_an_earlier_one(target
 
 
 @pytest.mark.parametrize("received", [False, True])
+@pytest.mark.carrier("rails")
 async def test_a_healthy_peer_lets_a_send_go_at_once(agents, monkeypatch, received):
     traffic, source = Traffic(monkeypatch), noise(KIB)
     async with agents() as ends:
@@ -172,6 +178,7 @@ async def test_a_healthy_peer_lets_a_send_go_at_once(agents, monkeypatch, receiv
     assert traffic.carriers[-1] is traffic.carriers[-2]
 
 
+@pytest.mark.carrier("rails")
 async def test_a_deadline_on_a_busy_event_loop_breaks_no_rail(agents, monkeypatch, caplog):
     traffic = Traffic(monkeypatch)
     async with agents() as ends:

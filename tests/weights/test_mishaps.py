@@ -137,6 +137,7 @@ def test_frozen_subscribers_hold_up_nothing_and_get_no_mixture(job):
 
 @pytest.mark.timeout(180)
 @pytest.mark.usefixtures("needs_second_process")
+@pytest.mark.carrier("rails", "shortcuts")
 def test_a_replica_is_killed_and_a_rank_freezes_and_then_dies_in_mid_publish(job):
     rank, other_rank, replica = job.publisher(), job.process(DYING_RANK), job.publisher()
 

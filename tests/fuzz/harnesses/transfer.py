@@ -30,6 +30,8 @@ OFFERS = [
     OfferBody(b"", Structure.SEQUENCE, SPECS[:1] * 2, VIEWS, ties={1: (0, 2)}),
     OfferBody(b"", Structure.MAPPING, NAMED, homes={1: [(7, 9, False)]}),
     OfferBody(b"", Structure.TREE, NAMED, tree={"w": ..., (1,): [2j, None]}, role=2, call=1),
+    OfferBody(b"", Structure.SEQUENCE, SPECS[:1] * 2, ties={1: (0, 0)}, data=bytes(range(32))),
+    OfferBody(b"", Structure.SINGLE, SPECS[:1], VIEWS, can_be_pulled=True),
 ]
 
 #: The first byte is the size of the chunks in which the rest arrives.
@@ -40,6 +42,7 @@ SEEDS = [
         (wire.PROOF, bytes(wire.PROOF_SIZE) + wire.encode_nics(NICS)),
         *((wire.OFFER, offers.encode_offer(offer)) for offer in OFFERS),
         (wire.SELECT, offers.encode_select(CUTS)),
+        (wire.PULL, offers.encode_pull([1, 0])),
         (wire.REFUSE, wire.encode_reason("no", has_raised=True)),
         (wire.WANT, wire.encode_want(1, 0, SPANS)),
         (wire.GRANT, wire.encode_grant(20, [(7, 4096, False), (8, 0, True)])),
@@ -104,6 +107,10 @@ def check_offer(body: bytes) -> None:
         assert repr(again.tree) == repr(offer.tree)
         assert decoded(offers.role_of, body) in (None, (offer.role, offer.call))
         assert all(len(places) == len(offer.specs) for places in offer.homes.values())
+        if offer.data is not None:
+            assert len(offer.data) == sum(spec.nbytes for spec in offer.specs)
+            assert body.endswith(offer.data)
+            assert not offer.views
         if offer.structure is Structure.TREE:
             assert len(trees.parts_of(offer.tree)[0]) == len(offer.specs)
         for number, view in offer.views.items():
@@ -140,6 +147,13 @@ def check_want(body: bytes) -> None:
         assert all(start + length <= SPECS[number].nbytes for number, start, length in want[2])
 
 
+def check_pull(body: bytes) -> None:
+    if spans := decoded(offers.decode_pull, body, size_of_array):
+        assert offers.encode_pull([number for number, _, _ in spans]) == body
+        whole = {(number, 0, spec.nbytes) for number, spec in enumerate(SPECS)}
+        assert len(whole.intersection(spans)) == len(spans)
+
+
 def check_grant(body: bytes) -> None:
     if grant := decoded(wire.decode_grant, body, SPANS):
         assert wire.decode_grant(wire.encode_grant(*grant), SPANS) == grant
@@ -154,5 +168,6 @@ CHECKS = {
     wire.SELECT: check_select,
     wire.REFUSE: check_reason,
     wire.WANT: check_want,
+    wire.PULL: check_pull,
     wire.GRANT: check_grant,
 }

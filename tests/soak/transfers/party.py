@@ -36,12 +36,20 @@ class Settings(NamedTuple):
     lanes: int
     #: In seconds. A call that takes longer has hung.
     patience: float
+    #: Whether arrays go through shared memory, and not over the rails.
+    shared_memory: bool
 
     def open_agent(
         self, end: int, secret: str = "soak"
     ) -> AbstractAsyncContextManager[transfer.Agent]:
         long = 2 * self.patience
-        options = anyrdma.Options(ack_timeout=0.25, retries=4, keepalive=long, connect_timeout=long)
+        options = anyrdma.Options(
+            ack_timeout=0.25,
+            retries=4,
+            keepalive=long,
+            connect_timeout=long,
+            shared_memory=self.shared_memory,
+        )
         return transfer.open_agent(
             self.host,
             secret=f"{secret} {self.seed}",
@@ -72,6 +80,8 @@ class Party:
     async def run(self, agent: transfer.Agent, peer: transfer.Peer) -> None:
         """Send until told to stop, and read until the peer has stopped or is lost."""
         self.peer = peer
+        if peer.statistics().shared_memory != self.settings.shared_memory:
+            raise TransferError(f"{self.name}: the arrays would go another way than was asked for")
         delay_notices(peer, self.dice)
         await self._run(agent)
         # The agent is still open, so it is not its closing that has let go of the buffers.

@@ -40,9 +40,10 @@ class Storm:
 
     def rarest(self) -> tuple[int, str]:
         """Return the count and the name of what has happened least, of all that has to."""
-        events = ["read succeeded", "read was cancelled", "read WithdrawnError", "rail dropped"]
+        events = ["read succeeded", "read was cancelled", "read WithdrawnError"]
         events += ["send succeeded", "send was cancelled", "send DeclinedError", "outsider refused"]
         events += ["peer frozen", "peer killed"] * self.strangers
+        events += ["rail dropped"] * (not self.settings.shared_memory)
         events += ["cable pulled"] * bool(self.cables)
         return min((self.tally[event], event) for event in events)
 
@@ -58,7 +59,8 @@ class Storm:
             for party, agent, peer in zip(self.pair, (near, far), peers[::-1], strict=True):
                 parties.start_soon(party.run, agent, peer)
             async with anyio.create_task_group() as faults:
-                faults.start_soon(self._drop_rails, peers)
+                if not settings.shared_memory:
+                    faults.start_soon(self._drop_rails, peers)
                 faults.start_soon(self._knock, near.port)
                 if self.strangers:
                     faults.start_soon(self._meet_strangers, near)
