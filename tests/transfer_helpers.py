@@ -1,6 +1,7 @@
 """Two agents in one process, and ways to run both ends of a transfer."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -87,6 +88,17 @@ def shrink_rings(monkeypatch, size):
     monkeypatch.setattr("anyrdma.transfer._rails.sharing.RING_SIZE", size)
     monkeypatch.setattr("anyrdma.transfer._rails.sharing.LONGEST_CHUNK", size // 2)
     monkeypatch.setattr("anyrdma.transfer._loans.lending._SHORTEST_CHUNK", size // 8)
+
+
+def shared_memory_of(process="self"):
+    """Return the names of the shared memory that it has, by address or by descriptor's path."""
+    lines = Path(f"/proc/{process}/maps").read_text().splitlines()
+    names = {fields[0]: fields[-1] for fields in (line.split(maxsplit=5) for line in lines)}
+    for path in Path(f"/proc/{process}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            names[str(path)] = str(path.readlink())
+    prefixes = "/memfd:anyrdma", "/dev/shm/"
+    return {place: name for place, name in names.items() if name.startswith(prefixes)}
 
 
 def noise(size, seed=0):
