@@ -97,8 +97,10 @@ def shared_memory_of(process="self"):
     for path in Path(f"/proc/{process}/fd").iterdir():
         with suppress(FileNotFoundError):
             names[str(path)] = str(path.readlink())
-    prefixes = "/memfd:anyrdma", "/dev/shm/"
-    return {place: name for place, name in names.items() if name.startswith(prefixes)}
+    shared = {
+        place: name for place, name in names.items() if name.startswith(("/memfd:", "/dev/shm/"))
+    }
+    return {place: name for place, name in shared.items() if "anyrdma" in name}
 
 
 def noise(size, seed=0):

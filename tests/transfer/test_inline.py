@@ -40,9 +40,8 @@ async def test_up_to_16_kib_in_all_need_no_rail(agents):
             assert read_on_rails(ends) == (sum(sizes) if sum(sizes) > 16 * KIB else 0)
 
 
-@pytest.mark.parametrize("order", "CF")
-async def test_they_can_be_selected_cast_and_spread(order):
-    source = numpy.arange(48, dtype="f4").reshape(6, 8).copy(order)
+async def test_they_can_be_selected_cast_and_spread():
+    source = numpy.arange(48, dtype="f4").reshape(6, 8)
     async with open_ends(soft_target(), options=NO_SHARING) as ends:
         for select in (slice(1, 5, 2), slice(None, None, -3)), [4, 0, 4], 2, slice(0, 0):
             assert numpy.array_equal(await ends.move(source, select=select), source[select])

@@ -264,7 +264,9 @@ async def test_a_source_that_cannot_lend_is_not_asked_for_ever(cluster, monkeypa
     async with cluster(1) as (publishers, subscribe), subscribe() as subscriber:
         await publish(publishers, 1, snapshot=False)
         with monkeypatch.context() as patch:
-            patch.setattr(Lender, "_grant", Mock(side_effect=RdmaError("it cannot be pinned")))
+            for way in "_grant", "_push":
+                patch.setattr(Lender, way, Mock(side_effect=RdmaError("it cannot be pinned")))
+            patch.setattr("anyrdma.transfer._loans.lending.LONGEST_INLINE", -1)
             with pytest.raises(anyio.BrokenResourceError, match=r"'embed'.*withdrew"):
                 await subscriber.pull_into(blank())
         await until(lambda: "it cannot be pinned" in caplog.text)
