@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import mmap
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
@@ -43,11 +43,11 @@ async def greet(
         if memory is not None:
             unless_kept.enter_context(memory)
 
-        def own_list(heard: bytes | None) -> bytes:
+        async def own_list(heard: bytes | None) -> bytes:
             nonlocal memory
             if heard is None:
                 return wire.encode_nics(ours) + invitation
-            if shares and (memory := attach(wire.after_nics(heard))) is not None:
+            if shares and (memory := await attach(wire.after_nics(heard))) is not None:
                 unless_kept.enter_context(memory)
             return wire.encode_nics(ours) + (b"" if memory is None else b"\1")
 
@@ -89,7 +89,10 @@ def _routes(
 
 
 async def _prove(
-    stream: RdmaStream, secret: Secret, own_list: Callable[[bytes | None], bytes], dials: bool
+    stream: RdmaStream,
+    secret: Secret,
+    own_list: Callable[[bytes | None], Awaitable[bytes]],
+    dials: bool,
 ) -> tuple[Proofs, bytes]:
     """Return the stream's proofs, and the peer's list of NICs, once the peer has proven itself.
 
@@ -105,17 +108,17 @@ async def _prove(
     wire.check_hello(hello)
     proofs = Proofs(secret.key, own_hello, hello, dials=dials)
 
-    def own_proof(heard: bytes | None) -> bytes:
-        nics = own_list(heard)
+    async def own_proof(heard: bytes | None) -> bytes:
+        nics = await own_list(heard)
         return proofs.make(Purpose.STREAM, nics) + nics
 
     if dials:
-        await stream.send(wire.frame(wire.PROOF, own_end, own_proof(None)))
+        await stream.send(wire.frame(wire.PROOF, own_end, await own_proof(None)))
     proof = await _receive(stream, wire.PROOF, other_end)
     listed = proof[wire.PROOF_SIZE :]
     is_proven = proofs.is_proven(Purpose.STREAM, listed, proof)
     if not dials:
-        answer = own_proof(listed) if is_proven else bytes(wire.PROOF_SIZE)
+        answer = await own_proof(listed) if is_proven else bytes(wire.PROOF_SIZE)
         await stream.send(wire.frame(wire.PROOF, own_end, answer))
     if not is_proven:
         raise PermissionError(errno.EACCES, f"the secrets differ: {secret.advice}")

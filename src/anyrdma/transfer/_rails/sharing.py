@@ -88,11 +88,19 @@ def _create_memfd(name: str) -> int:
     return int(descriptor)
 
 
-def attach(invitation: bytes) -> mmap.mmap | None:
+async def attach(invitation: bytes) -> mmap.mmap | None:
     """Map a peer's memory, if that peer is a process of this user that this one can see."""
     if len(invitation) < _INVITATION.size:
         return None
-    process, number, nonce = _INVITATION.unpack_from(invitation)
+    # Looking into a process can wait for it. The program may be using all of the default limiter,
+    # and RuntimeError means that no thread could be started.
+    with suppress(RuntimeError):
+        fields = _INVITATION.unpack_from(invitation)
+        return await anyio.to_thread.run_sync(_map, *fields, limiter=anyio.CapacityLimiter(1))
+    return None
+
+
+def _map(process: int, number: int, nonce: bytes) -> mmap.mmap | None:
     with suppress(OSError), ExitStack() as stack:
         # A peer on another host names whatever has those numbers here, which must not be opened.
         path, expected = f"/proc/{process}/fd/{number}", f"/memfd:{_name(nonce)} (deleted)"
