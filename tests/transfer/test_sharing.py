@@ -203,8 +203,8 @@ async def test_a_quiet_peer_s_pages_are_given_back_but_not_while_they_hold_a_chu
             await returns_to({"quiet": True}, lambda: {"quiet": resident() <= 256 * KIB})
 
 
-def memfd(nonce, size=2 * RING, seals=SIZE_SEALS):
-    descriptor = os.memfd_create(f"anyrdma-{nonce.hex()}", os.MFD_ALLOW_SEALING)
+def memfd(nonce, size=2 * RING, seals=SIZE_SEALS, flags=0):
+    descriptor = os.memfd_create(f"anyrdma-{nonce.hex()}", os.MFD_ALLOW_SEALING | flags)
     os.ftruncate(descriptor, size)
     fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, seals)
     return descriptor
@@ -220,12 +220,19 @@ def plain_file(nonce, folder):
     return descriptor
 
 
+def huge_memfd(nonce):
+    if "hugetlbfs" not in Path("/proc/filesystems").read_text():
+        pytest.skip("the kernel has no reserved huge pages")
+    return memfd(nonce, flags=os.MFD_HUGETLB)
+
+
 UNFIT = {
     "unsealed": lambda nonce, _: memfd(nonce, seals=0),
     "free to shrink": lambda nonce, _: memfd(nonce, seals=SIZE_SEALS & ~fcntl.F_SEAL_SHRINK),
     "read-only": lambda nonce, _: memfd(nonce, seals=SIZE_SEALS | fcntl.F_SEAL_WRITE),
     "short": lambda nonce, _: memfd(nonce, size=RING),
     "another's": lambda nonce, _: memfd(bytes(16)),
+    "of huge pages": lambda nonce, _: huge_memfd(nonce),
     "a file": plain_file,
     "no memory": lambda nonce, _: os.eventfd(0),
 }

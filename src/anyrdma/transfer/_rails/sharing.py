@@ -110,6 +110,9 @@ def _map(process: int, number: int, nonce: bytes) -> mmap.mmap | None:
         if os.readlink(path := f"/proc/self/fd/{handle}") != expected:
             return None
         stack.callback(os.close, descriptor := os.open(path, os.O_RDWR))
+        # Touching a hole among reserved huge pages would kill this process, if none were free.
+        if os.fstatvfs(descriptor).f_bsize != mmap.PAGESIZE:
+            return None
         # The size means something only once it is known to be sealed.
         if fcntl.fcntl(descriptor, _F_GET_SEALS) & _SEALS == _SEALS:
             status = os.fstat(descriptor)
