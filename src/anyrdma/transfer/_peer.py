@@ -50,6 +50,8 @@ class PeerStatistics:
     rails: tuple[RailStatistics, ...]
     #: Whether arrays go through shared memory, which leaves the rails unused.
     shared_memory: bool
+    #: How many of ``bytes_read`` have come that way.
+    bytes_read_shared: int
 
 
 @final
@@ -226,6 +228,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             tuple([each.statistics() for each in list(session.watch.activities)]),
             session.rails.statistics(),
             session.rings is not None,
+            session.bytes_read_shared,
         )
 
     @property

@@ -7,7 +7,6 @@ from typing import Any
 from anyrdma import transfer
 
 from ..._util.scopes import open_task_group
-from ...transfer._loans.lending import LONGEST_INLINE
 from .protocol import BenchError, Trial, Workload, pattern
 
 
@@ -76,7 +75,6 @@ class TransferWorkload(Workload):
         rails: Counter[str] = Counter()
         for rail in statistics.rails:
             rails[rail.device] += rail.bytes_read
-        # No trial has so many short arrays in flight that one would have to stay out of its offer.
-        copied = statistics.bytes_read - rails.total()
-        shared = copied if statistics.shared_memory and self._size > LONGEST_INLINE else 0
-        return {"rails": dict(+rails), "shared_memory": shared, "inline": copied - shared}
+        shared = statistics.bytes_read_shared
+        inline = statistics.bytes_read - rails.total() - shared
+        return {"rails": dict(+rails), "shared_memory": shared, "inline": inline}

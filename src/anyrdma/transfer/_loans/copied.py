@@ -55,6 +55,7 @@ async def read_shared(
             raise ProtocolError("it sent more through its ring than was asked for")
         try:
             memory.copy(piece, chunk, unpack=True)
+            session.bytes_read_shared += len(chunk)
             count(len(chunk))
             left -= len(chunk)
         except Exception as error:

@@ -53,7 +53,7 @@ class Session:
         self.owner = owner
         self.loop = owner.loop
         self.watch = Watch(timers, name)
-        self.bytes_sent = self.bytes_read = 0
+        self.bytes_sent = self.bytes_read = self.bytes_read_shared = 0
         self.has_ended = False
         #: Whether a call has raised because the peer was lost.
         self.has_reported = False
