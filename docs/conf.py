@@ -49,6 +49,7 @@ PUBLIC_MODULES = [
         "",
         ".testing",
         ".lowlevel",
+        ".trio",
         ".asyncio",
         ".grpc",
         ".http",

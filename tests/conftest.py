@@ -19,7 +19,7 @@ FORM = "compiled" if anyrdma.COMPILED else "uncompiled"
 TARGETS = pytest.StashKey[list[Target]]()
 UVLOOP = ("asyncio", {"use_uvloop": True})
 #: The suites that also run under each profile of the strict double.
-PROFILED = [Path(__file__).parent / name for name in ("core", "stream")]
+PROFILED = [Path(__file__).parent / name for name in ("core", "stream", "trio_adapter")]
 #: The suites that run both on rails alone and with the default shortcuts. See ``carrier``.
 CARRIED = [Path(__file__).parent / name for name in ("transfer", "group", "weights")]
 PROFILE_TARGETS = [strict_target(profile) for profile in PROFILES]

@@ -1,7 +1,7 @@
 """Runs the code in the README and the guides.
 
 A page's blocks are joined into one program, with the page's own line numbers. That runs in a
-process of its own, under pytest if it defines tests, and every statement of it must be reached.
+process of its own, under pytest-trio if it defines tests, and every statement must be reached.
 """
 
 import ast
@@ -84,7 +84,7 @@ def run_page(page: str, folder: Path) -> None:
     script.write_text(program)
     (folder / "sitecustomize.py").write_text(WATCHER)
     has_tests = re.search(r"^(async )?def test_", program, re.MULTILINE)
-    runner = ["-m", "pytest", "-q", "-Werror"] if has_tests else []
+    runner = ["-m", "pytest", "-q", "-Werror", "-o", "trio_mode=true"] if has_tests else []
     settings = ("ANYRDMA_", "COVERAGE_", "PYTEST_", "RDMA_TEST_")
     environment = {name: text for name, text in os.environ.items() if not name.startswith(settings)}
 

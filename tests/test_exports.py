@@ -27,6 +27,7 @@ ADAPTERS = {
     "http": "Transport",
     "weights": """BlockingPublisher BlockingSubscriber Publisher Shard Subscriber open_publisher
         open_blocking_publisher open_blocking_subscriber open_subscriber""",
+    "trio": "Listener Stream connect listen serve",
     "testing": "connection_pair stream_pair",
     "transfer": """Agent BlockingAgent BlockingOffer BlockingPeer BlockingPinned DeclinedError Offer
         Pages Peer Pinned Spec WithdrawnError open_agent open_blocking_agent AgentStatistics
