@@ -19,7 +19,7 @@ PUBLIC = """
     exchange_endpoints ConnectionStatistics StreamStatistics COMPILED
 """
 ADAPTERS = {
-    "asyncio": """Server StartedFabric create_connection create_server new_event_loop
+    "asyncio": """EventLoop Server StartedFabric create_connection create_server new_event_loop
         open_connection start_fabric start_server""",
     "dask": "Backend",
     "group": "Group GroupError open_group",

@@ -19,8 +19,8 @@ def test_the_version_is_the_installed_one():
     assert printed == f"anyrdma {metadata.version('anyrdma')}\n"
 
 
-@pytest.mark.parametrize("command", app.commands)
-def test_every_command_has_help_and_offers_json(command):
+@pytest.mark.parametrize("command", sorted(app.commands.keys() - {"run"}))
+def test_every_command_that_reports_has_help_and_offers_json(command):
     result = CliRunner().invoke(app, [command, "-h"])
     assert result.exit_code == 0
     assert "--json" in result.stdout

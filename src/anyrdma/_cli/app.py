@@ -10,6 +10,7 @@ from .devices import devices
 from .doctor import doctor
 from .output import FAILURES, describe
 from .ping import ping
+from .run import run
 
 
 class _App(click.Group):
@@ -28,9 +29,9 @@ class _App(click.Group):
 
 @click.group(
     cls=_App,
-    commands=[bench, devices, doctor, ping],
+    commands=[bench, devices, doctor, ping, run],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="anyrdma", message="%(prog)s %(version)s")
 def app() -> None:
-    """Inspect and test RDMA on this host."""
+    """Inspect and test RDMA on this host, and run programs over it."""

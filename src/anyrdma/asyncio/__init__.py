@@ -2,11 +2,12 @@
 
 from ._client import create_connection
 from ._fabric import StartedFabric, start_fabric
-from ._loop import new_event_loop
+from ._loop import EventLoop, new_event_loop
 from ._server import Server, create_server
 from ._streams import open_connection, start_server
 
 __all__ = [
+    "EventLoop",
     "Server",
     "StartedFabric",
     "create_connection",

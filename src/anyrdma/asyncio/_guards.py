@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+import selectors
 import socket
 import stat
 from collections.abc import Callable
@@ -28,13 +29,13 @@ def refusal(port: int | None, what: str, remedy: str) -> UnsupportedError:
 
 
 class GuardedLoop(asyncio.SelectorEventLoop):
-    def __init__(self, ports: frozenset[int]) -> None:
-        self._rdma_ports = ports
+    def __init__(self, selector: selectors.BaseSelector | None) -> None:
+        self._rdma_ports: frozenset[int] = frozenset()
         #: The sockets that ``sock_connect`` has left unconnected, and the streams it made instead.
         self._stand_ins: WeakKeyDictionary[socket.socket, RdmaStream] = WeakKeyDictionary()
         #: A TCP client's own port may happen to be a listed one, and that is no fault.
         self._accepted: WeakSet[socket.socket] = WeakSet()
-        super().__init__()
+        super().__init__(selector)
 
     def _check_not_connected(self, sock: socket.socket) -> None:
         if (port := peer_port(sock)) in self._rdma_ports:

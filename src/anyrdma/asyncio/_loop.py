@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import errno
 import os
+import selectors
 import socket
 from collections.abc import Iterable
 from functools import partial
@@ -40,22 +41,35 @@ def new_event_loop(ports: int | str | Iterable[int] | None = None) -> asyncio.Ab
         variable ``ANYRDMA_PORTS``.
     :raises ValueError: if no port is listed
     """
-    return EventLoop(listed_ports(ports))
+    return EventLoop(ports=ports)
 
 
 @final
 class EventLoop(GuardedLoop):
+    """What :func:`new_event_loop` returns. It can be made wherever its base class can."""
+
     #: Transports read this. Over TCP the peer of an ``abort`` usually sees an end of file, and
     #: anyio's clients close every connection that way.
     _abort_sends_eof = True
 
-    def __init__(self, ports: frozenset[int]) -> None:
+    def __init__(
+        self,
+        selector: selectors.BaseSelector | None = None,
+        *,
+        ports: int | str | Iterable[int] | None = None,
+    ) -> None:
         self._fabric: StartedFabric | None = None
         self._opening = asyncio.Lock()
         #: The streams of the stand-ins, which must outlast them to be closed.
         self._unclaimed: set[RdmaStream] = set()
         self._sweep_timer: asyncio.TimerHandle | None = None
-        super().__init__(ports)
+        # This comes first, since asyncio's finalizer fails on a loop that it has not set up.
+        super().__init__(selector)
+        try:
+            self._rdma_ports = listed_ports(ports)
+        except BaseException:
+            self.close()
+            raise
 
     async def _get_fabric(self) -> Fabric:
         async with self._opening:
