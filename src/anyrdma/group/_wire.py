@@ -1,6 +1,20 @@
 """The headers that ranks send each other, and the failures that those report. No I/O.
 
-docs/wire-transfer.md describes them.
+A header that starts with ``{`` is a *notice*: a JSON object, whose unknown kinds and fields are
+ignored. The first on a link says what the link is. These are the kinds, with their fields:
+
+- ``join`` (version, rank, its global number, size, host, port) is first on a link to rank 0.
+- ``wait`` says that rank 0 has counted the rank, and that others are missing. If the link ends
+  before any answer, the rank tries again. ``tired`` (waited) says that its time has run out.
+- ``welcome`` (addresses) is rank 0's answer, with each rank's host and port.
+- ``link`` and ``peer`` (rank) are first on a link for collectives, and on the program's own.
+  ``call me`` asks a higher rank for the latter.
+- ``failure`` breaks the group. A rank passes the first that it hears to all its links.
+- ``credit`` (bytes) says that steps of this cost have been taken.
+- ``left`` is a :class:`Goodbye`, which rank 0 passes on. On a link for collectives, ``farewell``
+  answers it, unless ``failure`` does.
+
+Any other header is a :class:`Step` of a collective. Longer data is lent, as the offer's arrays.
 """
 
 from __future__ import annotations
@@ -23,7 +37,8 @@ LONGEST_INLINE: Final = 32 << 10
 CREDIT: Final = 64 << 20
 STEP_COST: Final = 1024
 
-#: These concern one collective.
+#: The kinds of step. A rank that has waited half a second sends a probe, and once its time has run
+#: out, blame. PRESENT answers that, with the signature of any other collective that it waits in.
 DATA, PROBE, BLAME, PRESENT = range(1, 5)
 #: The first byte of a notice, which is a JSON object.
 NOTICE: Final = ord("{")
