@@ -141,18 +141,63 @@ async def test_what_a_client_sent_arrives_when_its_block_ends(target):
         assert await read_all(await listener.accept()) == b"x" * 10_000
 
 
-async def test_part_of_a_message_is_no_clean_end(target):
+async def close_after_cancelling(stream, has_begun):
+    async with background() as nursery:
+        nursery.start_soon(stream.send_all, bytes(MIB))
+        await has_begun()
+    await trio.aclose_forcefully(stream)
+
+
+async def close_under_the_sender(stream, has_begun):
+    async def send():
+        with pytest.raises(trio.ClosedResourceError):
+            await stream.send_all(bytes(MIB))
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(send)
+        await has_begun()
+        await trio.aclose_forcefully(stream)
+
+
+async def time_out_in_the_block(stream, has_begun):
+    async def expire(scope):
+        await has_begun()
+        scope.deadline = trio.current_time()
+
+    async def send(nursery):
+        async with stream:
+            with trio.fail_after(1000) as scope:
+                nursery.start_soon(expire, scope)
+                await stream.send_all(bytes(MIB))
+
+    async with trio.open_nursery() as nursery:
+        with pytest.raises(trio.TooSlowError):
+            await send(nursery)
+
+
+@pytest.mark.parametrize(
+    "cut", [close_after_cancelling, close_under_the_sender, time_out_in_the_block]
+)
+async def test_part_of_a_message_is_no_clean_end(target, cut):
     async with (
         listen(target, options=NARROW) as listener,
         connect(target, listener.port, options=NARROW) as client,
     ):
-        server = await listener.accept()
-        async with background() as nursery:
-            nursery.start_soon(server.send_all, bytes(MIB))
-            await client.receive_some(1)
-        await trio.aclose_forcefully(server)
+        await cut(await listener.accept(), partial(client.receive_some, 1))
         with pytest.raises(trio.BrokenResourceError):
             await read_all(client)
+
+
+async def test_send_eof_makes_a_clean_end_after_a_cancelled_send(target):
+    async with listen(target) as listener, connect(target, listener.port) as client:
+        server = await listener.accept()
+        for _ in range(60):
+            await server.send_all(bytes(KIB))
+        with trio.move_on_after(0):
+            await server.send_all(b"never")
+        await server.send_eof()
+        await trio.aclose_forcefully(server)
+        assert len(await read_all(client)) == 60 * KIB
 
 
 @pytest.mark.parametrize("error", [KeyError(), anyio.BrokenResourceError(), KeyboardInterrupt()])

@@ -73,23 +73,27 @@ class Stream(trio.abc.HalfCloseableStream):
         self.socket: Any = _SocketView(transport_stream)
         self._closer = closer
         self._closed = False
-        self._last_send_was_cancelled = False
+        self._sends_under_way = 0
+        self._last_send_was_cut_short = False
 
     def _check_open(self) -> None:
         if self._closed:
             raise trio.ClosedResourceError("the stream is closed")
 
+    @trio.lowlevel.enable_ki_protection
     async def send_all(self, data: Buffer) -> None:
         """Send any contiguous buffer. If this is cancelled, part of it may have been sent."""
+        self._sends_under_way += 1
         try:
             self._check_open()
             with trio_errors:
                 await self.transport_stream.send(data)
-            self._last_send_was_cancelled = False
-        except trio.Cancelled:
-            self._last_send_was_cancelled = True
+            self._last_send_was_cut_short = False
+        except (trio.Cancelled, KeyboardInterrupt):
+            self._last_send_was_cut_short = True
             raise
         finally:
+            self._sends_under_way -= 1
             del data  # A traceback would keep a view alive, and so its buffer from being resized.
 
     async def wait_send_all_might_not_block(self) -> None:
@@ -103,6 +107,7 @@ class Stream(trio.abc.HalfCloseableStream):
         self._check_open()
         with trio_errors:
             await self.transport_stream.send_eof()
+        self._last_send_was_cut_short = False  # The program has said that this is the end.
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         """Return some bytes, or ``b""`` at the end. Cancelling loses nothing."""
@@ -120,8 +125,9 @@ class Stream(trio.abc.HalfCloseableStream):
         """Close the stream, and wait for the peer to get all that was sent.
 
         If this is cancelled, as by :func:`trio.aclose_forcefully`, delivery goes on in the
-        background. But if the last :meth:`send_all` was cancelled too, the stream is aborted, so
-        that the peer does not take part of a message for the whole.
+        background. But if the last :meth:`send_all` was cancelled too, or is still under way, the
+        stream is aborted, so that the peer does not take part of a message for the whole. An
+        exception that leaves ``async with stream`` does the same.
 
         :raises trio.BrokenResourceError: if bytes may have been lost, and no call has said so
         """
@@ -129,10 +135,14 @@ class Stream(trio.abc.HalfCloseableStream):
         with trio_errors:
             if was_closed:
                 await trio.lowlevel.checkpoint()
-            elif self._last_send_was_cancelled and trio.current_effective_deadline() == -math.inf:
+            elif self._is_mid_message() and trio.current_effective_deadline() == -math.inf:
                 await self.transport_stream.aclose()
             else:
                 await self._closer.close(self.transport_stream)
+
+    def _is_mid_message(self) -> bool:
+        # One cancellation can hit a sender and a closer, and trio wakes them in either order.
+        return self._last_send_was_cut_short or self._sends_under_way > 0
 
     async def __aexit__(
         self,
@@ -140,7 +150,7 @@ class Stream(trio.abc.HalfCloseableStream):
         exc_value: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if isinstance(exc_value, KeyboardInterrupt):
+        if isinstance(exc_value, KeyboardInterrupt) or (exc_type and self._is_mid_message()):
             await trio.aclose_forcefully(self)
             return
         try:
