@@ -164,6 +164,38 @@ def test_another_sitecustomize_still_runs(python, monkeypatch, tmp_path):
     assert python(*LAUNCHER, "app.py") == (0, "soft\ntheirs\n", "")
 
 
+def test_a_loop_that_another_sitecustomize_makes_is_ours(python, monkeypatch):
+    Path("site_folder").mkdir()
+    Path("site_folder/sitecustomize.py").write_text("import uvloop; loop = uvloop.new_event_loop()")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([PACKAGES, "site_folder"]))
+    write_app("on(sys.modules['sitecustomize'].loop)")
+    assert python(*LAUNCHER, "app.py") == (0, "soft\n", "")
+
+
+def test_nothing_is_imported_ahead_of_the_program(python):
+    Path("uvloop.py").write_text("print('its own')")
+    code = "import sys; print(sorted({*sys.modules} - {'sitecustomize'})); import uvloop"
+    expected = python("-c", code)
+    assert expected[1].endswith("its own\n")
+    assert python(*LAUNCHER, "-c", code) == expected
+
+
+def test_a_program_may_look_for_uvloop_and_clear_its_environment(python):
+    write_app(
+        "import importlib.util, os; assert importlib.util.find_spec('uvloop')",
+        "os.environ.clear()",
+        "import uvloop; uvloop.run(main())",
+    )
+    assert python(*LAUNCHER, "app.py") == (0, "soft\n", "")
+
+
+def test_options_that_would_hide_our_loop_are_dropped_alone(python):
+    write_app("run()", "print(sys.flags.optimize, sys.flags.no_user_site, sys.warnoptions)")
+    start = f"import sys; sys.path.insert(0, {PACKAGES!r}); from anyrdma._cli import main; main()"
+    done = python("-OEs", "-Wignore::ImportWarning", "-c", start, *LAUNCHER[2:], "app.py")
+    assert done == (0, "soft\n1 1 ['ignore::ImportWarning']\n", "")
+
+
 def test_a_python_without_anyrdma_says_that_it_stays_on_tcp(python):
     write_app("sys.modules['anyrdma'] = None", "run()")
     status, output, errors = python(*LAUNCHER, "app.py")
@@ -211,6 +243,8 @@ def test_uvicorn_needs_no_option(python, start_command, loop):
         ("--ports 8000 uvicorn app:app", "-m uvicorn"),
         ("--ports 8000 ap.py", "There is no file 'ap.py'.\n"),
         ("--ports 8000 --provider tcp app.py", "'soft'"),
+        ("-u --ports 8000 app.py", "python -u -m anyrdma run"),
+        ("--ports 8000 -- -I app.py", "Python's own options go first"),
         ("--prots 8000 app.py", "--ports"),
     ],
 )

@@ -5,6 +5,7 @@ and its arguments, signals, tracebacks or exit status. ``startup/sitecustomize.p
 """
 
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -22,10 +23,10 @@ _EXAMPLE = "anyrdma run --ports 8000 app.py"
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """End our options where Python ends its own: at the script, or at ``-m``."""
+        """End our options where Python ends its own: at the script, ``-m`` or ``-c``."""
         end = 0
         while end < len(args) and args[end].startswith("-"):
-            if args[end] in ("-", "--") or args[end].startswith("-m"):
+            if args[end] == "--" or args[end][:2] not in ("--", "-p", "-h"):
                 break
             end += 2 if args[end] in (*_PORTS_OPTION, "--provider") else 1
         if args[end:] and args[end] != "--":
@@ -48,6 +49,10 @@ def run(ports: tuple[str, ...], provider: str, program: tuple[str, ...]) -> None
 
     All that follows the script or the module goes to the program.
     """
+    if program and re.match(r"-[^mc]", program[0]):
+        raise click.UsageError(
+            f"No such option {program[0]!r}. Python's own options go first: python -u -m {_EXAMPLE}"
+        )
     listed = _checked_ports(", ".join(ports) if ports else None)
     _check_program(program)
     paths = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
@@ -89,10 +94,11 @@ def _check_program(program: tuple[str, ...]) -> None:
 
 def _python_options() -> list[str]:
     """Return the interpreter's own options, such as the ``-u`` of ``python -u -m anyrdma``."""
-    if sys.flags.ignore_environment or sys.flags.no_site:
-        return []  # These would keep Python from importing our sitecustomize.
     *options, ours = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1] or ["-"]
     if options and ours != sys.argv[0] and not ours.startswith("-"):
         # That was no script, so it came after -m or -c. Those may be joined to others, as in -um.
         options[-1] = options[-1][:-1]
-    return [option for option in options if option != "-"]
+    # -E, -I and -S would keep Python from importing our sitecustomize. The rest of -I is -sP.
+    harmless = str.maketrans({"E": "", "S": "", "I": "sP"})
+    options = [re.sub(r"^-[^-WX]*", lambda m: m[0].translate(harmless), each) for each in options]
+    return [option for option in options if option not in ("-", "--")]

@@ -6,36 +6,83 @@ program and in its children. A child may be another installation of Python, with
 Every way to get a loop ends in a call of the class, so that is where this steps in. An event loop
 policy would miss ``loop_factory=asyncio.SelectorEventLoop``, which uvicorn uses, and Python 3.14
 deprecates policies.
+
+Nothing is imported ahead of the program, which may first change ``sys.path``, or patch the standard
+library as gevent does. So asyncio and uvloop are each changed just after their own import.
 """
 
 import os
 import sys
-import warnings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+SETTINGS = {
+    name: os.environ[name] for name in ("ANYRDMA_PORTS", "ANYRDMA_PROVIDER") if name in os.environ
+}
 
 
-def replace_event_loops() -> None:
-    import asyncio
-
+def change_asyncio(asyncio: "ModuleType") -> None:
     def new(cls: type, *args: object, **kwargs: object) -> object:
         if cls is asyncio.SelectorEventLoop:
             try:
                 from anyrdma.asyncio import EventLoop
             except ImportError as error:
+                import warnings
+
                 message = f"{sys.executable} stays on TCP, in spite of `anyrdma run`: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             else:
+                # The loop reads these, and the program may have cleared its environment.
+                for name, value in SETTINGS.items():
+                    os.environ.setdefault(name, value)
                 # This is a subclass, so Python goes on to call its __init__.
                 cls = EventLoop
         return object.__new__(cls)
 
-    asyncio.SelectorEventLoop.__new__ = staticmethod(new)  # type: ignore[assignment, method-assign]
+    asyncio.SelectorEventLoop.__new__ = staticmethod(new)
 
-    try:
-        uvloop = __import__("uvloop")
-    except ImportError:
-        return
+
+def change_uvloop(uvloop: "ModuleType") -> None:
     # uvloop would keep the listed ports on TCP. All its ways to make a loop look up this name.
-    vars(uvloop)["Loop"] = asyncio.SelectorEventLoop
+    if "Loop" in vars(uvloop):
+        vars(uvloop)["Loop"] = __import__("asyncio").SelectorEventLoop
+
+
+CHANGES = {"asyncio": change_asyncio, "uvloop": change_uvloop}
+
+
+class ChangingFinder:
+    """Leaves the search to the finders behind it, and applies ``CHANGES`` to what they load."""
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name not in CHANGES:
+            return None
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (
+            each.find_spec(name, path, target) for each in finders if hasattr(each, "find_spec")
+        )
+        spec = next(filter(None, specs), None)
+        if spec is not None and spec.loader is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_change(module: "ModuleType") -> None:
+                execute(module)
+                if module.__name__ == name:  # The loader of an archive serves all its modules.
+                    CHANGES[name](module)
+
+            spec.loader.exec_module = execute_and_change  # type: ignore[method-assign]
+        return spec
+
+
+def replace_event_loops() -> None:
+    sys.meta_path.insert(0, ChangingFinder())
+    for name, change in CHANGES.items():
+        if name in sys.modules:  # A .pth file may have imported it.
+            change(sys.modules[name])
 
 
 def step_aside() -> None:
@@ -53,8 +100,7 @@ def step_aside() -> None:
 
 
 if __name__ == "sitecustomize":
-    try:
-        step_aside()
-    finally:
-        if os.environ.get("ANYRDMA_PORTS"):
-            replace_event_loops()
+    # This comes first, since the user's own sitecustomize may make a loop.
+    if SETTINGS.get("ANYRDMA_PORTS"):
+        replace_event_loops()
+    step_aside()
