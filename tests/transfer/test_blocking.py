@@ -340,6 +340,21 @@ def test_closing_wakes_every_thread_that_waits(pair, pool, failure):
     peer.close()
 
 
+def test_an_agent_that_aborts_is_lost_to_its_peers(target):
+    with open_pair(target.host, target.provider) as pair:
+        pair.sending.close(abort=True)
+        with pytest.raises(anyio.BrokenResourceError):
+            pair.receiver.receive(timeout=30)
+
+
+def test_connect_takes_a_secret(pair):
+    with transfer.open_blocking_agent(HOST, provider="soft", secret="other") as other:
+        pair.sending.connect(HOST, other.port, secret="other").send(b"first")
+        assert other.accept().receive().header == b"first"
+        pair.sending.start_connect(HOST, other.port, secret="other").result().send(b"second")
+        assert other.accept().receive().header == b"second"
+
+
 def test_many_threads_may_close_at_once_and_no_thread_is_left(pool):
     before = {thread for thread in threading.enumerate() if thread.daemon}
     agent = transfer.open_blocking_agent(HOST, provider="soft")

@@ -98,6 +98,25 @@ async def test_both_ends_say_that_the_secrets_differ(target, caplog, next_warnin
     assert os.environ["ANYRDMA_SECRET"] not in shown
 
 
+async def test_connect_takes_a_secret_for_one_peer(target):
+    def opened(secret):
+        return transfer.open_agent(target.host, secret=secret, provider=target.provider)
+
+    # This is too long to go along with a header, so a rail has to prove the secret too.
+    data = os.urandom(1 << 17)
+    async with opened("one") as one, opened("two") as two, opened("own") as client:
+        for agent, secret in (one, "one"), (two, "two"):
+            await agent.publish("data", data)
+            peer = await client.connect(target.host, agent.port, secret=secret)
+            assert (await (await peer.fetch("data")).read()).tobytes() == data
+        with pytest.raises(PermissionError):
+            await client.connect(target.host, two.port)
+        with pytest.raises(PermissionError):
+            await two.connect(target.host, client.port)
+        with pytest.raises(PermissionError):
+            await two.connect(target.host, two.port, secret="one")
+
+
 async def test_an_argument_beats_the_variable_and_that_the_file(monkeypatch, secret_file):
     async with open_agent() as from_file:
         text = secret_file.read_text()

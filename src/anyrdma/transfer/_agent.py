@@ -124,14 +124,16 @@ class Agent:
         """The port that peers connect to, or 0 if it does not listen."""
         return self._port
 
-    async def connect(self, host: Host, port: int) -> Peer:
+    async def connect(self, host: Host, port: int, *, secret: SecretArgument = None) -> Peer:
         """Connect to another agent.
 
+        :param secret: the other's, if that differs from this agent's. It is for this peer alone.
         :raises ConnectionRefusedError: if no agent listens there
         :raises PermissionError: if the two have different secrets
         :raises UnsupportedError: if the two have no rails on the same kind of network
         """
         call = f"connect to {host} port {port}"
+        shared = self._secret if secret is None else await find_secret(secret)
         attempts = 0
         while True:
             self._check_open()
@@ -139,7 +141,7 @@ class Agent:
                 stream = await self._fabric.connect(host, port, self._options)
             attempts += 1
             try:
-                peer = await self._greet(stream, anyio.Event(), dials=True)
+                peer = await self._greet(stream, anyio.Event(), shared, dials=True)
             except PermissionError as error:
                 raise PermissionError(error.errno, f"{call}: {error.strerror}") from None
             except (ProtocolError, anyio.BrokenResourceError) as error:
@@ -270,7 +272,9 @@ class Agent:
             raise anyio.ClosedResourceError("the agent is closed")
         self._owner.check_caller()
 
-    async def _greet(self, stream: RdmaStream, ended: anyio.Event, *, dials: bool) -> Peer:
+    async def _greet(
+        self, stream: RdmaStream, ended: anyio.Event, secret: Secret, *, dials: bool
+    ) -> Peer:
         """Greet until that succeeds, fails or times out, or until another task sets ``ended``."""
         host = stream.extra(SocketAttribute.remote_address)[0]
         timeout = self._options.connect_timeout if dials else self._options.handshake_timeout
@@ -280,7 +284,7 @@ class Agent:
             nonlocal routes, memory, failure
             try:
                 nics = await self._nics.nics_for(stream)
-                routes, memory = await greet(stream, nics, self._options, self._secret, dials=dials)
+                routes, memory = await greet(stream, nics, self._options, secret, dials=dials)
                 self._nics.check_routes(host, nics, routes)
             except Exception as error:
                 failure = error
@@ -386,7 +390,7 @@ class Agent:
 
     async def _admit(self, stream: RdmaStream, ended: anyio.Event) -> None:
         try:
-            peer = await self._greet(stream, ended, dials=False)
+            peer = await self._greet(stream, ended, self._secret, dials=False)
         except Exception as error:
             is_agent = isinstance(error, PermissionError | VersionError)
             level = logging.WARNING if is_agent else logging.INFO

@@ -56,17 +56,25 @@ class BlockingAgent(Blocking[Agent]):
         """The port that peers connect to."""
         return self._inner.port
 
-    async def _connect(self, host: Host, port: int) -> BlockingPeer:
-        return self._peer(await self._inner.connect(host, port))
+    def _connecting(self, host: Host, port: int, secret: SecretArgument) -> Call[BlockingPeer]:
+        # Among the call's arguments, the secret would show in a repr.
+        async def connect() -> BlockingPeer:
+            return self._peer(await self._inner.connect(host, port, secret=secret))
 
-    def connect(self, host: Host, port: int, timeout: float | None = None) -> BlockingPeer:
+        return Call(self._thread, connect)
+
+    def connect(
+        self, host: Host, port: int, timeout: float | None = None, *, secret: SecretArgument = None
+    ) -> BlockingPeer:
         """See :meth:`Agent.connect`."""
-        call = Call(self._thread, self._connect, host, port)
+        call = self._connecting(host, port, secret)
         return open_on(call, timeout, f"an agent at {host} port {port} to answer")
 
-    def start_connect(self, host: Host, port: int) -> Future[BlockingPeer]:
+    def start_connect(
+        self, host: Host, port: int, *, secret: SecretArgument = None
+    ) -> Future[BlockingPeer]:
         """Start to :meth:`connect`."""
-        return Call(self._thread, self._connect, host, port).start()
+        return self._connecting(host, port, secret).start()
 
     def accept(self, timeout: float | None = None) -> BlockingPeer:
         """See :meth:`Agent.accept`. A timeout of 0 takes a peer that is waiting."""
@@ -157,15 +165,18 @@ class BlockingAgent(Blocking[Agent]):
         """See :meth:`Agent.statistics`."""
         return self._inner.statistics()
 
-    def close(self) -> None:
+    def close(self, *, abort: bool = False) -> None:
         """Close all peers, and stop the thread. Calls under way raise ``ClosedResourceError``.
 
         Closing waits for the handlers, so in a handler this only starts it.
+
+        :param abort: whether to wait for no peer. Headers may then be lost, and peers see this
+            agent as lost.
         """
         if threading.get_ident() in self._handlers:
-            self._thread.ask_to_stop()
+            self._thread.ask_to_stop(abort)
         else:
-            self._thread.close()
+            self._thread.close(abort=abort)
 
     def __exit__(
         self,
