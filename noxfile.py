@@ -13,12 +13,12 @@ import nox
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 DEPENDENCIES = PROJECT["project"]["dependencies"]
-# PyTorch is too large for any session but its own.
+# These are too large for any session but their own.
 EXTRAS = [
     requirement
     for name, extra in PROJECT["project"]["optional-dependencies"].items()
     for requirement in extra
-    if name != "torch"
+    if name not in ("ray", "torch")
 ]
 THIS_PYTHON = sysconfig.get_python_version()
 SUPPORTED = nox.project.python_versions(PROJECT)
@@ -236,6 +236,19 @@ def torch_lab(session: nox.Session) -> None:
     )
 
 
+@nox.session(venv_backend="virtualenv")
+def ray(session: nox.Session) -> None:
+    """Type-check the Ray plug-in, and test it against Ray with only loopback."""
+    # As above, pip chooses PyTorch's build. uv is several times quicker at the rest.
+    session.install("--no-compile", "uv", "torch==2.13.0")
+    session.run_install("uv", "pip", "install", "--quiet", *group("ray"))
+    install_compiled(session)
+    session.run("mypy", *Path("src/anyrdma/ray").glob("*.py"))
+    exports = "tests/test_exports.py::test_an_adapters_public_names_are_these[ray]"
+    tests = ["pytest", "--form=compiled", "tests/ray_plugin", exports, *session.posargs]
+    session.run("python", "tests/only_loopback.py", *tests)
+
+
 @nox.session
 def lab(session: nox.Session) -> None:
     """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
@@ -283,7 +296,7 @@ def everything(session: nox.Session) -> None:
         "lab": ["--everything"],
     }
     others = [*(f"wheels-{python}" for python in SUPPORTED), "lowest"]
-    for name in *PLAIN, *others, "torch", "torch_newest", "torch_lab", "lab":
+    for name in *PLAIN, *others, "torch", "torch_newest", "torch_lab", "ray", "lab":
         session.notify(name, whole.get(name, []))
 
 

@@ -25,6 +25,7 @@ ADAPTERS = {
     "group": "Group GroupError open_group",
     "grpc": "Channel Server open_channel",
     "http": "Transport",
+    "ray": "",
     "weights": """BlockingPublisher BlockingSubscriber Publisher Shard Subscriber open_publisher
         open_blocking_publisher open_blocking_subscriber open_subscriber""",
     "trio": "Listener Stream connect listen serve",
@@ -42,6 +43,8 @@ def test_the_public_names_are_these():
 
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapters_public_names_are_these(name):
+    if name == "ray":
+        pytest.importorskip("ray", reason="needs Ray")
     module = importlib.import_module(f"anyrdma.{name}")
     assert sorted(module.__all__) == sorted(ADAPTERS[name].split())
 
