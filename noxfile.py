@@ -242,10 +242,10 @@ def ray(session: nox.Session) -> None:
     # As above, pip chooses PyTorch's build. uv is several times quicker at the rest.
     session.install("--no-compile", "uv", "torch==2.13.0")
     session.run_install("uv", "pip", "install", "--quiet", *group("ray"))
-    install_compiled(session)
+    install_uncompiled(session)  # Compiling would take longer than all the rest.
     session.run("mypy", *Path("src/anyrdma/ray").glob("*.py"))
     exports = "tests/test_exports.py::test_an_adapters_public_names_are_these[ray]"
-    tests = ["pytest", "--form=compiled", "tests/ray_plugin", exports, *session.posargs]
+    tests = ["pytest", "--form=uncompiled", "tests/ray_plugin", exports, *session.posargs]
     session.run("python", "tests/only_loopback.py", *tests)
 
 
@@ -343,15 +343,16 @@ def bench(session: nox.Session) -> None:
     if "host" in (chosen or halves):
         # NIXL would bring PyTorch with CUDA, which it does not need for host memory.
         session.install("--no-deps", "nixl-cu12", "mooncake-transfer-engine-non-cuda")
-        session.install("torch==2.13.0")
+        session.install("torch==2.13.0", "ray==2.61.0")
     folder = Path("build/bench")
     for half in chosen or halves:
         shutil.rmtree(folder / half, ignore_errors=True)
         for run in range(runs):
             session.run("python", f"benchmarks/{half}.py", "--json", folder / half / f"{run}.json")
             if half == "host":
-                path = folder / half / f"torch-{run}.json"
-                session.run("python", "benchmarks/host_torch.py", "--json", path)
+                for name in "torch", "ray":
+                    path = folder / half / f"{name}-{run}.json"
+                    session.run("python", f"benchmarks/host_{name}.py", "--json", path)
     results = [path for half in halves for path in sorted((folder / half).glob("*.json"))]
     session.run("python", "benchmarks/summary.py", *results)
     if all((folder / half).exists() for half in halves):
