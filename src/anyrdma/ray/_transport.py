@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import ctypes
+import mmap
 import secrets
 import threading
 import time
@@ -23,6 +25,10 @@ from ..transfer import BlockingAgent, BlockingPeer, BlockingPublication, Future,
 from ._sources import Source, Sources
 
 NAME = "ANYRDMA"
+
+_HUGE_PAGE = 2 << 20
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _T = TypeVar("_T")
 #: A shape, strides, a dtype and a kind of device.
@@ -149,10 +155,7 @@ class Transport(TensorTransportManager):
         location, ticket = tensor_transport_metadata, communicator_metadata
         assert isinstance(location, Location)
         assert isinstance(ticket, Ticket)
-        tensors = target_buffers or [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype, device in location.layouts
-        ]
+        tensors = target_buffers or [_new_tensor(*layout) for layout in location.layouts]
         return _Request(obj_id, tensors, location, ticket)
 
     def wait_fetch_complete(self, fetch_request: FetchRequest, timeout: float = -1) -> list[Any]:
@@ -223,6 +226,18 @@ class Transport(TensorTransportManager):
 def _layout_of(tensor: torch.Tensor) -> _Layout:
     strides = torch.empty_like(tensor, device="meta").stride()
     return tensor.shape, strides, tensor.dtype, tensor.device.type
+
+
+def _new_tensor(
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: str
+) -> torch.Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
+        # Faulting in small pages takes longer than the transfer. A kernel may refuse the advice.
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        _madvise(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 def _open_agent(host: str | None, port: int | None, secret: str | Literal[False]) -> BlockingAgent:
