@@ -18,7 +18,7 @@ EXTRAS = [
     requirement
     for name, extra in PROJECT["project"]["optional-dependencies"].items()
     for requirement in extra
-    if name not in ("ray", "torch")
+    if name not in ("ray", "torch", "vllm")
 ]
 THIS_PYTHON = sysconfig.get_python_version()
 SUPPORTED = nox.project.python_versions(PROJECT)
@@ -249,6 +249,21 @@ def ray(session: nox.Session) -> None:
     session.run("python", "tests/only_loopback.py", *tests)
 
 
+@nox.session(venv_backend="uv")
+def vllm(session: nox.Session) -> None:
+    """Type-check the vLLM plug-ins, and test them with real engines and only loopback."""
+    install_uncompiled(session, *group("vllm"))
+    session.run("mypy", *Path("src/anyrdma/vllm").glob("*.py"))
+    download = (
+        "from huggingface_hub import snapshot_download; snapshot_download("
+        "'HuggingFaceTB/SmolLM2-135M-Instruct', "
+        "allow_patterns=['*.json', '*.safetensors', '*.txt'])"
+    )
+    session.run("python", "-c", download)
+    tests = ["pytest", "--form=uncompiled", "tests/vllm_plugin", *session.posargs]
+    session.run("python", "tests/only_loopback.py", *tests)
+
+
 @nox.session
 def lab(session: nox.Session) -> None:
     """Run the suite on rxe and siw in a virtual machine. See docs/lab.md."""
@@ -293,10 +308,11 @@ def everything(session: nox.Session) -> None:
         f"tests-{THIS_PYTHON}": ["--everything", *TWO_WORKERS],
         "torch": ["--everything"],
         "torch_newest": ["--everything"],
+        "vllm": ["--everything"],
         "lab": ["--everything"],
     }
     others = [*(f"wheels-{python}" for python in SUPPORTED), "lowest"]
-    for name in *PLAIN, *others, "torch", "torch_newest", "torch_lab", "ray", "lab":
+    for name in *PLAIN, *others, "torch", "torch_newest", "torch_lab", "ray", "vllm", "lab":
         session.notify(name, whole.get(name, []))
 
 

@@ -23,8 +23,8 @@ PROFILED = [Path(__file__).parent / name for name in ("core", "stream", "trio_ad
 #: The suites that run both on rails alone and with the default shortcuts. See ``carrier``.
 CARRIED = [Path(__file__).parent / name for name in ("transfer", "group", "weights")]
 PROFILE_TARGETS = [strict_target(profile) for profile in PROFILES]
-#: These run only when they are named, as `nox -s ray` does.
-collect_ignore = ["ray_plugin"]
+#: These run only when they are named, as `nox -s ray` and `nox -s vllm` do.
+collect_ignore = ["ray_plugin", "vllm_plugin"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
