@@ -23,6 +23,7 @@ from anyrdma.testing import connection_pair
 SIZE = 16 * MIB
 PAGE = 4096
 LAYERS = 32
+SHORT_TRANSFERS = 100
 #: Each layer has this many pages, so that some of those chosen are adjacent at one end.
 LAYER_PAGES = 256
 CHANCE = np.random.default_rng(1)
@@ -82,7 +83,7 @@ def column_half() -> Job:
 
 
 @asynccontextmanager
-async def transfers(job: Job, *, registered: bool = True) -> AsyncIterator[Work]:
+async def transfers(job: Job, *, registered: bool = True, count: int = 1) -> AsyncIterator[Work]:
     async with (
         transfer.open_agent(HOST, provider="verbs", spin=0) as sending,
         transfer.open_agent(HOST, provider="verbs", spin=0) as receiving,
@@ -94,7 +95,7 @@ async def transfers(job: Job, *, registered: bool = True) -> AsyncIterator[Work]
             await sending.register(job.source)
             await receiving.register(job.destination)
 
-        reads, ended_reads = anyio.create_memory_object_stream[None](1)
+        reads, ended_reads = anyio.create_memory_object_stream[None](count)
 
         async def receive() -> None:
             with reads:
@@ -103,8 +104,10 @@ async def transfers(job: Job, *, registered: bool = True) -> AsyncIterator[Work]
                     reads.send_nowait(None)
 
         async def move() -> None:
-            await sender.send(b"", job.lent())
-            await ended_reads.receive()
+            for _ in range(count):
+                await sender.send(b"", job.lent())
+            for _ in range(count):
+                await ended_reads.receive()
 
         def check() -> bool:
             lent, filled = job.sample()
@@ -128,7 +131,7 @@ async def tcp() -> AsyncIterator[Work]:
 @asynccontextmanager
 async def tcp_round_trip() -> AsyncIterator[Work]:
     async with tcp_pairs(1) as pairs:
-        yield partial(round_trips, pairs, 1), lambda: True
+        yield partial(round_trips, pairs, SHORT_TRANSFERS), lambda: True
 
 
 @asynccontextmanager
@@ -155,7 +158,7 @@ def sides(case: str) -> tuple[AbstractAsyncContextManager[Work], AbstractAsyncCo
         there, here = (shuffled(LAYER_PAGES)[: PAGES // LAYERS] for _ in range(2))
         return transfers(paged(LAYERS, LAYER_PAGES, there, here)), read_batch()
     if case == "short":
-        return transfers(whole(PAGE)), tcp_round_trip()
+        return transfers(whole(PAGE), count=SHORT_TRANSFERS), tcp_round_trip()
     if case in ("columns", "columns-adjacent"):
         here = np.arange(PAGES)
         # Pages that are adjacent at both ends are joined into a few long READs.

@@ -76,7 +76,7 @@ STREAM_CASES = {
 #: Each has a title, a peer, and the most that it may cost as a multiple of the peer's cost.
 TRANSFER_CASES = {
     "registered": ("transfer, 16 MiB, registered", "anyio TCP", 0.2),
-    "short": ("transfer, 4 KiB", "a round trip on anyio TCP", None),
+    "short": ("100 transfers of 4 KiB", "round trips on anyio TCP", None),
     "unregistered": ("transfer, 16 MiB, unregistered", "anyio TCP", 1.0),
     "paged": ("transfer, 4,096 pages in 32 layers", "read_batch", 1.5),
     "columns": ("transfer, a column half of 16 MiB", "shuffled pages", 2.0),
