@@ -127,6 +127,7 @@ def check_assorted(value):
     torch.testing.assert_close(tensors, assorted(), rtol=0, atol=0)
     assert tensors["channels last"].is_contiguous(memory_format=torch.channels_last)
     assert type(tensors["parameter"]) is torch.nn.Parameter
+    assert [name for name in tensors if tensors[name].requires_grad] == ["parameter", "result"]
     return text
 
 
@@ -166,6 +167,18 @@ def test_a_target_is_filled_in_place(source):
     torch.testing.assert_close(targets, [numbers(1), numbers(2, 10)])
     set_target_device_for_ref(ref, "cpu")
     torch.testing.assert_close(ray.get(ref), targets)
+
+
+def test_an_unfit_target_is_not_blamed_on_the_source(source):
+    ref = source.make.remote(lambda: [numbers(1), numbers(2)])
+    set_target_for_ref(ref, [target := numbers(), target])
+    with pytest.raises(ValueError, match="share memory in the destination") as refusal:
+        ray.get(ref)
+    assert "died" not in str(refusal.value)
+    assert torch.equal(target, numbers())
+    set_target_for_ref(ref, targets := [target, numbers()])
+    ray.get(ref)
+    torch.testing.assert_close(targets, [numbers(1), numbers(2)])
 
 
 def test_many_threads_share_one_connection(source):

@@ -31,8 +31,8 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 _T = TypeVar("_T")
-#: A shape, strides, a dtype and a kind of device.
-_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, str]
+#: A shape, strides, a dtype, a kind of device, and ``requires_grad``.
+_Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, str, bool]
 
 
 @dataclass(kw_only=True)
@@ -174,7 +174,10 @@ class Transport(TensorTransportManager):
                 raise RayDirectTransportError(f"{what} was aborted by Ray")
             if not step.done():
                 raise TimeoutError(f"{what} took over {timeout:g} s")
-            if error := step.exception():
+            if isinstance(error := step.exception(), ValueError):
+                # A target is unfit. Ray's own checks of targets raise this too.
+                raise ValueError(f"{what} failed: {error}") from error
+            if error:
                 hint = "the object's source may have died"
                 raise RayDirectTransportError(f"{what} failed ({hint}): {error!r}") from error
             return step.result()
@@ -225,13 +228,15 @@ class Transport(TensorTransportManager):
 
 def _layout_of(tensor: torch.Tensor) -> _Layout:
     strides = torch.empty_like(tensor, device="meta").stride()
-    return tensor.shape, strides, tensor.dtype, tensor.device.type
+    return tensor.shape, strides, tensor.dtype, tensor.device.type, tensor.requires_grad
 
 
 def _new_tensor(
-    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: str
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, device: str, needs_grad: bool
 ) -> torch.Tensor:
-    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    tensor = torch.empty_strided(
+        shape, strides, dtype=dtype, device=device, requires_grad=needs_grad
+    )
     if tensor.is_cpu and tensor.nbytes >= 2 * _HUGE_PAGE:
         # Faulting in small pages takes longer than the transfer. A kernel may refuse the advice.
         skipped = -tensor.data_ptr() % _HUGE_PAGE
