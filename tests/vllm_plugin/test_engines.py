@@ -2,6 +2,7 @@
 
 import random
 import time
+from contextlib import ExitStack
 
 import pytest
 from engines import BLOCK_BYTES, BLOCK_SIZE, FOR_PREFILL, Engine, until
@@ -129,6 +130,18 @@ def test_fifty_requests_at_once_with_aborts(prefill, decode):
             assert decode.wait(name).tokens == wanted
 
 
+def test_a_decode_that_freezes_loses_its_lease_and_then_recomputes(engines):
+    prefill, decode = engines["fail"], engines["recompute"]
+    params = prefill.prefill(secret("falcon"))
+    with ExitStack() as stack:
+        with prefill.frozen():
+            (name,) = decode.start([secret("tiger")], [params])
+            until(decode.used_blocks)
+            stack.enter_context(decode.frozen())
+        wait_until_free(prefill, LEASE + PROMPTLY)
+    assert "tiger" in decode.wait(name).text
+
+
 def test_a_request_that_prefill_aborts_lends_nothing(prefill):
     names = prefill.start([tokens(40, seed=3)], [FOR_PREFILL], max_tokens=400)
     until(prefill.used_blocks)
@@ -220,21 +233,8 @@ def test_a_cache_that_is_not_handled_is_refused_at_start_up(launch):
         launch(hf_overrides=windowed).used_blocks()
 
 
-@pytest.mark.slow
-def test_tensor_parallelism_at_either_end(launch, prefill, decode):
-    parallel = launch(tensor_parallel_size=3)
-    check_that_the_cache_is_used(prefill, parallel)
-    assert parallel.bytes_read() == 2 * BLOCK_BYTES
-    prompt = tokens(70, seed=6)
-    assert (
-        decode.generate(prompt, parallel.prefill(prompt)).tokens == prefill.generate(prompt).tokens
-    )
-    wait_until_free(parallel)
-    parallel.kill()
-
-
-def test_new_weights_from_an_fsdp2_trainer(engines):
-    engine, prompt = engines["recompute"], tokens(8, seed=7)
+def check_new_weights(engine):
+    prompt = tokens(8, seed=7)
     original = engine.generate(prompt).tokens
     with Trainer(engine, ranks=2) as trainer:
         expected = trainer.train_and_send(prompt["prompt_token_ids"])
@@ -245,3 +245,21 @@ def test_new_weights_from_an_fsdp2_trainer(engines):
         trainer.restore_and_send()
     assert engine.call("reset_prefix_cache")
     assert engine.generate(prompt).tokens == original
+
+
+def test_new_weights_from_an_fsdp2_trainer(engines):
+    check_new_weights(engines["recompute"])
+
+
+@pytest.mark.slow
+def test_tensor_parallelism_at_either_end(launch, prefill, decode):
+    parallel = launch(tensor_parallel_size=3, weight_transfer_config={"backend": "anyrdma"})
+    check_that_the_cache_is_used(prefill, parallel)
+    assert parallel.bytes_read() == 2 * BLOCK_BYTES
+    prompt = tokens(70, seed=6)
+    assert (
+        decode.generate(prompt, parallel.prefill(prompt)).tokens == prefill.generate(prompt).tokens
+    )
+    wait_until_free(parallel)
+    check_new_weights(parallel)
+    parallel.kill()
