@@ -43,7 +43,8 @@ def replica(
 def trainer(host: str) -> None:
     """A real job has a process for each rank, and passes its FSDP state dict as it is."""
     rows = [{name: np.zeros((HALF, SIZE), np.float32) for name in NAMES} for _ in range(2)]
-    processes, pipes = {}, {}
+    processes: dict[str, multiprocessing.Process] = {}
+    pipes = {}
     with ExitStack() as stack:
         ranks = [stack.enter_context(weights.open_blocking_publisher(host)) for _ in rows]
         sources = [(host, publisher.port) for publisher in ranks]
