@@ -78,16 +78,25 @@ def test_a_send_gives_the_lent_values(change, size, pinned):
     assert_as_new(copy)
 
 
-async def test_a_read_into_a_tensor_that_moves_raises_and_harms_no_other(change):
-    destination = torch.zeros(1000)
+@pytest.mark.parametrize(
+    ("carrier", "size"),
+    [("rails", 1000), ("shortcuts", 1000), ("shortcuts", 1 << 20)],
+    indirect=["carrier"],
+)
+async def test_a_read_into_a_tensor_that_moves_raises_and_harms_no_other(change, carrier, size):
+    destination, others = torch.zeros(size), []
+
+    def change_once(_):
+        # A short read lasts one checkpoint, so another task could miss it.
+        others.extend([] if others else change(destination))
+
     async with (
         open_ends(soft_target()) as ends,
-        ends.offered(torch.ones(1000)) as (offer, sending),
-        started(offer.read_into, destination) as read,
+        ends.offered(torch.ones(size)) as (offer, sending),
+        started(partial(offer.read_into, progress=change_once), destination) as read,
     ):
-        while destination.untyped_storage().resizable():
-            await anyio.lowlevel.checkpoint()
-        others = change(destination)
+        pass
+    assert others
     assert isinstance(sending.error, transfer.DeclinedError)
     assert "resized, freed or replaced" in str(read.error)
     assert all((other == 9).all() for other in others)
