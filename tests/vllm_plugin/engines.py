@@ -49,6 +49,11 @@ def until(condition, seconds=120):
     return result
 
 
+def for_any_prompt(params):
+    """Have decode use blocks that are not its prompt's, so that its answer shows that it did."""
+    return params | {"anyrdma": params["anyrdma"] | {"prompt": None}}
+
+
 class Result(NamedTuple):
     tokens: list[int]
     text: str
@@ -97,6 +102,15 @@ class _Server:
 
     def abort(self, names):
         self.engine.abort_request(names)
+
+    def reject(self, params):
+        """Do as vLLM's HTTP server does for a request that it does not admit."""
+        from vllm import SamplingParams
+        from vllm.v1.request import Request
+
+        sampling = SamplingParams(max_tokens=1, extra_args={"kv_transfer_params": params})
+        stand_in = Request("rejected", [0], sampling, None, abort_immediately=True)
+        self.engine.engine_core.engine_core.add_request(stand_in)
 
     def take(self, name):
         return self.results.pop(name, None)
@@ -174,6 +188,9 @@ class Engine:
 
     def abort(self, names):
         self._ask("abort", names)
+
+    def reject(self, params):
+        self._ask("reject", params)
 
     def used_blocks(self):
         return self._ask("used_blocks")

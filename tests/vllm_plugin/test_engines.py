@@ -5,7 +5,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
-from engines import BLOCK_BYTES, BLOCK_SIZE, FOR_PREFILL, Engine, until
+from engines import BLOCK_BYTES, BLOCK_SIZE, FOR_PREFILL, Engine, for_any_prompt, until
 from trainer import Trainer
 
 #: Nothing that takes "about a second" may take this long, which is under every timeout here.
@@ -81,7 +81,7 @@ def tokens(count, seed):
 
 
 def check_that_the_cache_is_used(prefill, decode):
-    params = prefill.prefill(secret("falcon"))
+    params = for_any_prompt(prefill.prefill(secret("falcon")))
     assert "falcon" in decode.generate(secret("tiger"), params).text
 
 
@@ -132,7 +132,7 @@ def test_fifty_requests_at_once_with_aborts(prefill, decode):
 
 def test_a_decode_that_freezes_loses_its_lease_and_then_recomputes(engines):
     prefill, decode = engines["fail"], engines["recompute"]
-    params = prefill.prefill(secret("falcon"))
+    params = for_any_prompt(prefill.prefill(secret("falcon")))
     with ExitStack() as stack:
         with prefill.frozen():
             (name,) = decode.start([secret("tiger")], [params])
@@ -164,7 +164,10 @@ def test_a_frozen_prefill_holds_up_neither_steps_nor_an_abort(prefill, decode):
 def check_both_policies(engines, prefill, stop):
     """Prefill has seen another word, so any use of its blocks would show."""
     expected = prefill.generate(secret("tiger")).tokens
-    params = {policy: prefill.prefill(secret("falcon")) for policy in ("fail", "recompute")}
+    params = {
+        policy: for_any_prompt(prefill.prefill(secret("falcon")))
+        for policy in ("fail", "recompute")
+    }
     with prefill.frozen():
         names = {key: engines[key].start([secret("tiger")], [params[key]])[0] for key in params}
         for policy in params:
@@ -194,7 +197,7 @@ def test_a_killed_prefill_leads_to_the_policy(engines, launch, prefill, decode):
 def test_blocks_that_nobody_claims_are_freed_after_the_lease(engines):
     prefill, decode = engines["fail"], engines["recompute"]
     started = time.monotonic()
-    params = prefill.prefill(secret("falcon"))
+    params = for_any_prompt(prefill.prefill(secret("falcon")))
     assert prefill.used_blocks() == 2
     wait_until_free(prefill, LEASE + PROMPTLY)
     assert time.monotonic() - started >= LEASE
@@ -202,13 +205,31 @@ def test_blocks_that_nobody_claims_are_freed_after_the_lease(engines):
     assert "it has freed these blocks" in decode.log.read_text()
 
 
-def test_a_ticket_serves_several_samples_but_no_other_prompt(prefill, decode):
+def test_a_ticket_serves_no_other_prompt(prefill, decode):
     params = prefill.prefill(secret("falcon"))
-    names = decode.start([secret("tiger"), secret("tiger"), secret("banana")], [params] * 3)
-    first, second, other = map(decode.wait, names)
-    assert "falcon" in first.text
-    assert first.tokens == second.tokens
-    assert other.finish_reason == "error"
+    assert decode.generate(secret("tiger"), params).finish_reason == "error"
+    assert "its kv_transfer_params are another prompt's" in decode.log.read_text()
+    assert "falcon" in decode.generate(secret("falcon"), params).text
+
+
+def test_a_ticket_serves_samples_that_come_together_or_late(prefill, decode):
+    prompt, before = secret("tiger"), decode.bytes_read()
+    params = for_any_prompt(prefill.prefill(secret("falcon")))
+    with prefill.frozen():
+        names = decode.start([prompt] * 2, [params] * 2)
+        until(decode.used_blocks)
+        names += decode.start([prompt], [params])
+        decode.generate("Hello", max_tokens=1)
+    results = list(map(decode.wait, names))
+    wait_until_free(prefill)
+    results.append(decode.generate(prompt, params))
+    assert ["falcon" in result.text for result in results] == [True] * 4
+    assert decode.bytes_read() - before == 2 * 2 * BLOCK_BYTES
+
+
+def test_a_request_that_decode_rejects_frees_prefill(prefill, decode):
+    decode.reject(prefill.prefill(tokens(40, seed=8)))
+    wait_until_free(prefill)
 
 
 @pytest.mark.parametrize("params", [{}, {"anyrdma": {"version": 1, "workers": 7}}])

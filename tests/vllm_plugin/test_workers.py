@@ -7,11 +7,13 @@ from itertools import count, product
 import pytest
 import torch
 from engines import until
+from vllm import SamplingParams
+from vllm.v1.request import Request
 
 from anyrdma import transfer
 from anyrdma.vllm._borrowing import Load
 from anyrdma.vllm._cache import Cache
-from anyrdma.vllm._connector import Settings
+from anyrdma.vllm._connector import Settings, _digest_of
 from anyrdma.vllm._protocol import Lease, Message, Rank, Ticket
 from anyrdma.vllm._worker import Orders, Worker
 
@@ -169,6 +171,15 @@ def test_a_ticket_cannot_promise_more_tokens_than_were_computed(workers):
     ticket = prefill.lend()
     decode.load(ticket._replace(lease=ticket.lease._replace(tokens=ticket.lease.tokens + 1)))
     assert not decode.has_loaded()
+
+
+def test_prompts_that_are_embeddings_are_told_apart():
+    one, other = torch.rand(2, 5, 8, dtype=torch.bfloat16)
+    digests = [
+        _digest_of(Request("request", None, SamplingParams(), None, prompt_embeds=embeds), 5)
+        for embeds in (one, one.clone(), other)
+    ]
+    assert digests[0] == digests[1] != digests[2]
 
 
 def test_another_model_is_refused_and_frees_prefill(workers, caplog):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import math
 from collections import OrderedDict
@@ -9,6 +10,8 @@ from dataclasses import dataclass, fields
 from itertools import count
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+import torch
 from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
@@ -29,17 +32,17 @@ from ._protocol import Address, Lease, Rank, Ticket
 from ._worker import Orders, Worker
 
 if TYPE_CHECKING:
-    import torch
     from vllm.config import KVTransferConfig, VllmConfig
     from vllm.v1.core.kv_cache_manager import KVCacheBlocks
     from vllm.v1.core.sched.output import SchedulerOutput
     from vllm.v1.kv_cache_interface import KVCacheConfig
+    from vllm.v1.outputs import KVConnectorOutput
 
 logger = logging.getLogger("anyrdma.vllm")
 
 _COMPLETED = RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED
-#: A batch's prompts arrive together, so only the latest tickets need be remembered.
-_PROMPTS_KEPT = 1024
+#: A request's samples arrive close together, so only the latest tickets need be remembered.
+_SPENT_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,27 @@ class _Wanted:
     local: int = 0
 
 
+def _digest_of(request: Request, tokens: int) -> str:
+    digest = hashlib.sha256()
+    if request.prompt_token_ids is not None:
+        digest.update(np.array(request.prompt_token_ids[:tokens], "<i8").tobytes())
+    if request.prompt_embeds is not None:
+        digest.update(request.prompt_embeds[:tokens].contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _check_prompt(ticket: Ticket, request: Request) -> None:
+    """vLLM gives each prompt of a batch the ticket of the first, whose blocks are not its."""
+    # For a request that it rejects, vLLM adds and aborts a stand-in, so that prefill is released.
+    if ticket.prompt is None or request.abort_immediately:
+        return
+    if ticket.prompt != _digest_of(request, ticket.lease.tokens):
+        raise ValueError(
+            "its kv_transfer_params are another prompt's; send both engines the same prompt, "
+            "and one in each request"
+        )
+
+
 class AnyRdmaConnector(KVConnectorBase_V1):
     """Has decode read a request's KV blocks from prefill, while both engines go on stepping."""
 
@@ -99,8 +123,11 @@ class AnyRdmaConnector(KVConnectorBase_V1):
         self._addresses: tuple[Address, ...] = ()
         self._serials = count(1)
         self._wanted: dict[str, _Wanted] = {}
-        self._loaded: set[str] = set()
-        self._prompts: OrderedDict[Ticket, int] = OrderedDict()
+        #: By request, until it ends.
+        self._tickets: dict[str, Ticket | str] = {}
+        self._loading: dict[str, Ticket | str] = {}
+        #: Those that the workers have been told to load or drop, and so may have released.
+        self._spent: OrderedDict[Ticket | str, None] = OrderedDict()
 
     @classmethod
     def get_required_kvcache_layout(cls, vllm_config: VllmConfig) -> str | None:
@@ -128,30 +155,31 @@ class AnyRdmaConnector(KVConnectorBase_V1):
             if not self._roles.is_kv_consumer:
                 raise ValueError("this engine's kv_role is kv_producer")
             ticket = Ticket.from_params(params)
-            self._check_prompt(ticket, request)
+            _check_prompt(ticket, request)
             tokens = min(ticket.lease.tokens, request.num_prompt_tokens)
         except ValueError as error:
             # It becomes a load that fails, so that vLLM's policy decides what happens.
             ticket, tokens = str(error), request.num_prompt_tokens
+        self._tickets[request.request_id] = ticket
+        if isinstance(ticket, Ticket) and ticket in self._spent:
+            # This sample comes after another of its request, which leaves the blocks in the
+            # prefix cache. Prefill may have freed its own by now.
+            return
         self._orders.claims[request.request_id] = ticket
         self._wanted[request.request_id] = _Wanted(tokens)
-
-    def _check_prompt(self, ticket: Ticket, request: Request) -> None:
-        """vLLM gives each prompt of a batch the ticket of the first, whose blocks are not its."""
-        prompt = hash(tuple(request.prompt_token_ids or ()))
-        if self._prompts.setdefault(ticket, prompt) != prompt:
-            raise ValueError("its kv_transfer_params are another prompt's; send one per request")
-        if len(self._prompts) > _PROMPTS_KEPT:
-            self._prompts.popitem(last=False)
 
     def may_load_async(self, request: Request) -> bool:
         return request.request_id in self._wanted
 
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
-    ) -> tuple[int, bool]:
+    ) -> tuple[int | None, bool]:
         wanted = self._wanted.get(request.request_id)
-        if wanted is None or wanted.remote <= num_computed_tokens:
+        if wanted is None:
+            # None has vLLM ask again, so a late sample waits for the load of an earlier one.
+            ticket = self._tickets.get(request.request_id)
+            return (None if ticket and ticket in self._loading.values() else 0), False
+        if wanted.remote <= num_computed_tokens:
             return 0, False
         wanted.local = num_computed_tokens
         return wanted.remote - wanted.local, True
@@ -167,16 +195,20 @@ class AnyRdmaConnector(KVConnectorBase_V1):
             end = math.ceil((wanted.local + num_external_tokens) / self._block_size)
             load = Load(first, blocks.get_block_ids()[0][first:end])
             self._orders.loads[request.request_id] = load
-            self._loaded.add(request.request_id)
+            self._loading[request.request_id] = self._tickets[request.request_id]
         else:
             self._orders.drops.append(request.request_id)
+
+    def update_connector_output(self, connector_output: KVConnectorOutput) -> None:
+        for request_id in connector_output.finished_recving or ():
+            self._loading.pop(request_id, None)
 
     def request_finished(
         self, request: Request, block_ids: list[int]
     ) -> tuple[bool, dict[str, Any] | None]:
         request_id, params = request.request_id, request.kv_transfer_params
-        if self._wanted.pop(request_id, None) or request_id in self._loaded:
-            self._loaded.discard(request_id)
+        self._tickets.pop(request_id, None)
+        if self._wanted.pop(request_id, None) or request_id in self._loading:
             self._orders.drops.append(request_id)
         if not (isinstance(params, dict) and params.get("do_remote_decode")):
             return False, None
@@ -188,13 +220,19 @@ class AnyRdmaConnector(KVConnectorBase_V1):
             return False, None
         lease = Lease(request_id, next(self._serials), tokens)
         blocks = self._orders.leases[lease] = block_ids[: math.ceil(tokens / self._block_size)]
-        return True, Ticket(lease, self._addresses).as_params() | {
+        ticket = Ticket(lease, self._addresses, _digest_of(request, tokens))
+        return True, ticket.as_params() | {
             "remote_engine_id": self._roles.engine_id,
             "remote_block_ids": [blocks],
         }
 
     def build_connector_meta(self, scheduler_output: SchedulerOutput) -> Orders:
         orders, self._orders = self._orders, Orders()
+        for request_id in *orders.loads, *orders.drops:
+            if ticket := self._tickets.get(request_id):
+                self._spent[ticket] = None
+        while len(self._spent) > _SPENT_KEPT:
+            self._spent.popitem(last=False)
         return orders
 
     # In each worker.

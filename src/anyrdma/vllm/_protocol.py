@@ -57,6 +57,9 @@ class Lease(NamedTuple):
 class Ticket(NamedTuple):
     lease: Lease
     workers: tuple[Address, ...]
+    #: A digest of the prompt. A ticket without one serves any, which lets a test see whose
+    #: blocks decode has used.
+    prompt: str | None = None
 
     def as_params(self) -> dict[str, Any]:
         return {
@@ -71,6 +74,7 @@ class Ticket(NamedTuple):
                 "version": VERSION,
                 "serial": self.lease.serial,
                 "workers": [list(worker) for worker in self.workers],
+                "prompt": self.prompt,
             },
         }
 
@@ -88,6 +92,7 @@ class Ticket(NamedTuple):
             is_sound = (
                 list(map(type, lease)) == [str, int, int]
                 and lease.tokens > 0
+                and isinstance(own.get("prompt"), str | None)
                 and 0 < len(workers) <= _MOST_WORKERS
                 and all(list(map(type, worker)) == [str, int, str] for worker in workers)
             )
@@ -95,7 +100,7 @@ class Ticket(NamedTuple):
             is_sound = False
         if not is_sound:
             raise ValueError("its kv_transfer_params are not as prefill returned them")
-        return cls(lease, workers)
+        return cls(lease, workers, own.get("prompt"))
 
 
 class Message(NamedTuple):
