@@ -31,7 +31,16 @@ TIMES = {
 SMALL = {"service_level", "retries"}
 
 
-@pytest.mark.parametrize("name", [field.name for field in dataclasses.fields(Options)])
+NUMBERS = [field.name for field in dataclasses.fields(Options) if field.name != "shared_memory"]
+
+
+@pytest.mark.parametrize("value", [np.int64(1), np.array([1, 2])])
+def test_a_switch_is_no_number(value):
+    with pytest.raises(TypeError, match="shared_memory"):
+        Options(shared_memory=value)
+
+
+@pytest.mark.parametrize("name", NUMBERS)
 def test_an_option_is_stored_as_a_plain_number(name):
     number = 65536 if name.startswith("stream") else 5 if name in SMALL else 200
     given = [np.int64(number), np.min_scalar_type(number).type(number)]

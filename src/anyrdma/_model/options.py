@@ -69,7 +69,7 @@ class Options:
     shared_memory: bool | None = None
 
     def __post_init__(self) -> None:
-        if self.shared_memory not in (None, False, True):
+        if not isinstance(self.shared_memory, bool | None):
             raise TypeError(f"Options.shared_memory must be a bool, not {self.shared_memory!r}")
         for name, (least, most) in _COUNT_RANGES.items():
             value = getattr(self, name)
