@@ -433,3 +433,14 @@ async def test_a_chunk_that_comes_before_or_after_its_read_is_freed_and_lands_no
         await script.send(filled(1, 50, 50))
         assert await script.expect(FREED) == (50, b"")
         assert destination.tobytes() == b"\1" * 50 + bytes(50)
+
+
+async def test_a_read_in_a_cancelled_scope_asks_for_nothing():
+    async with sharing_script() as (script, peer):
+        await script.send(offer(1, spec(1 << 16), can_be_pulled=True))
+        received = await peer.receive()
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            await received.read_into(bytearray(1 << 16))
+        assert scope.cancelled_caught
+        assert (await script.expect(DECLINE))[0] == 1

@@ -67,6 +67,8 @@ async def read_shared(
     if not left:
         await session.loop.checkpoint()
         return True
+    # On asyncio, a wait that the peer's answer ends at once would miss an earlier cancellation.
+    await session.loop.checkpoint_if_cancelled()
     if cuts := {number: route.cut for number, route in match.routes.items() if route.cut}:
         session.headers.post(wire.SELECT, borrowed.number, encode_select(cuts), more=True)
     session.headers.post(wire.PULL, borrowed.number, encode_pull([span[0] for span in spans]))
