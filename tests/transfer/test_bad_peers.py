@@ -81,7 +81,7 @@ async def assert_lost(script, peer, reason):
 OUT_OF_PLACE = {
     "text": (b"GET / HTTP/1.1\r\n\r\n", "unknown kind 71"),
     "zeros": (bytes(64), "unknown kind 0"),
-    "a later version's message": (message(21, 0), "unknown kind 21"),
+    "a later version's message": (message(22, 0), "unknown kind 22"),
     "pull without shared memory": (message(PULL, 1, bytes(4)), "memory to be shared"),
     "chunk without shared memory": (message(FILLED, 1, bytes(8)), "memory to be shared"),
     "room without shared memory": (message(FREED, 0), "memory to be shared"),

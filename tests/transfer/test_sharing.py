@@ -4,7 +4,7 @@ import fcntl
 import mmap
 import os
 import struct
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
 import anyio
@@ -20,6 +20,7 @@ from scripted_peer import (
     OFFER,
     PULL,
     TAKEN,
+    WINDOW,
     WITHDRAW,
     cut,
     filled,
@@ -203,6 +204,31 @@ async def test_a_quiet_peer_s_pages_are_given_back_but_not_while_they_hold_a_chu
             await returns_to({"quiet": True}, lambda: {"quiet": resident() <= 256 * KIB})
 
 
+async def test_the_rings_that_an_agent_reads_share_one_budget(monkeypatch):
+    monkeypatch.setattr("anyrdma.transfer._rails.sharing._ALL_WINDOWS", 3 * MIB)
+    source = noise(9 * MIB)
+    async with open_agent() as reader, open_agent() as lender, AsyncExitStack() as stack:
+        before, pairs = set(shared_memory_of().values()), []
+        for _ in range(7):
+            dialed = await stack.enter_async_context(await reader.connect(HOST, lender.port))
+            pairs.append(Ends(await lender.accept(), dialed, lender, reader))
+
+        async def move(ends):
+            assert (await ends.move(source) == source).all()
+
+        async with anyio.create_task_group() as tasks:
+            for ends in pairs * 2:
+                tasks.start_soon(move, ends)
+        files = {name: place for place, name in shared_memory_of().items() if "/fd/" in place}
+        sizes = [os.stat(files[name]).st_blocks * 512 for name in files.keys() - before]
+        assert len(sizes) == 7
+        assert sum(sizes) <= 3 * MIB + 7 * 2 * mmap.PAGESIZE
+        # The last peer's window grows again.
+        for ends in pairs[1:]:
+            await ends.receiver.aclose()
+        await move(pairs[0])
+
+
 def memfd(nonce, size=2 * RING, seals=SIZE_SEALS, flags=0):
     descriptor = os.memfd_create(f"anyrdma-{nonce.hex()}", os.MFD_ALLOW_SEALING | flags)
     os.ftruncate(descriptor, size)
@@ -344,6 +370,8 @@ FALSE_READERS = {
     "an array twice": (pull(1, 0, 0), "malformed pull"),
     "half a number": (message(PULL, 1, bytes(6)), "malformed pull"),
     "nothing": (pull(1), "kind 17 with 0 bytes"),
+    "a tiny window": (message(WINDOW, 1), "window of 1 bytes"),
+    "a window past the ring": (message(WINDOW, RING + 1), "asked for a window"),
     "pull twice": (pull(1, 0) * 2, "pulled twice"),
     "late selection": (pull(1, 0) + select(1, cut((0, 0, 1, 1))), "too late"),
     "room that is free": (message(FREED, 1), "freed more"),

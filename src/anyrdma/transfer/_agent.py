@@ -93,6 +93,7 @@ class Agent:
         self._owner = Owner()
         self._devices = Devices(fabric)
         self._pins = Pins()
+        self._rings: set[Rings] = set()
         self._publications = Publications()
         self._timers = Timers(anyio.current_time, shield=False)
         #: Those that are being heard from.
@@ -315,7 +316,7 @@ class Agent:
             stream, routes, self._devices, self._pins, self._timers, self._owner, name
         )
         if memory is not None:
-            session.rings = Rings(memory, session.headers, self._timers, dials=dials)
+            session.rings = Rings(memory, session.headers, self._timers, self._rings, dials=dials)
         session.rails.on_fallback = partial(self._nics.warn_of_spare, host)
         return Peer(session, self._publications, self._options.close_timeout)
 

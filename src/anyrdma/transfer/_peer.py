@@ -94,6 +94,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             self._handlers[wire.PULL] = lender.on_pull
             self._handlers[wire.FILLED] = borrower.on_filled
             self._handlers[wire.FREED] = session.rings.on_freed
+            self._handlers[wire.WINDOW] = session.rings.on_window
         #: Cancelling the first closes the stream gracefully, and the second aborts it.
         self._listening, self._living = anyio.CancelScope(), anyio.CancelScope()
         self._finished = anyio.Event()

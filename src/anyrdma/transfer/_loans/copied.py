@@ -69,8 +69,12 @@ async def read_shared(
         return True
     # On asyncio, a wait that the peer's answer ends at once would miss an earlier cancellation.
     await session.loop.checkpoint_if_cancelled()
+    assert session.rings is not None
+    if session.has_ended:
+        return False
     if cuts := {number: route.cut for number, route in match.routes.items() if route.cut}:
         session.headers.post(wire.SELECT, borrowed.number, encode_select(cuts), more=True)
+    session.rings.ask_for_window()
     session.headers.post(wire.PULL, borrowed.number, encode_pull([span[0] for span in spans]))
     borrowed.sink = sink
     try:
@@ -78,7 +82,6 @@ async def read_shared(
             await session.sleep_on(borrowed.changes)
     finally:
         borrowed.sink = None
-        assert session.rings is not None
         # A TAKEN or a DECLINE follows, unless the loan has ended.
         session.rings.free(at_once=True, more=not left and borrowed.is_lent)
     if errors:

@@ -27,7 +27,7 @@ OFFER_COST: Final = 1024
 HELLO, OFFER, RETURN, WITHDRAW, WANT, GRANT, RELEASE, DONE, DECLINE, CONFIRM, JOIN, JOINING = range(
     1, 13
 )
-PROOF, SELECT, REFUSE, PROGRESS, PULL, FILLED, FREED, TAKEN = range(13, 21)
+PROOF, SELECT, REFUSE, PROGRESS, PULL, FILLED, FREED, TAKEN, WINDOW = range(13, 22)
 #: The first byte of a DECLINE or a REFUSE says whether a handler has raised. The reason follows.
 LONGEST_REASON: Final = 4096
 
@@ -59,7 +59,7 @@ _LENGTHS = {
     JOINING: (1, 1024),
     **dict.fromkeys([PROGRESS, DONE, TAKEN], (COUNT.size, COUNT.size)),
     **dict.fromkeys([DECLINE, REFUSE], (0, 1 + LONGEST_REASON)),
-    **dict.fromkeys([RETURN, WITHDRAW, CONFIRM, FREED], (0, 0)),
+    **dict.fromkeys([RETURN, WITHDRAW, CONFIRM, FREED, WINDOW], (0, 0)),
     PULL: (4, LONGEST_OFFER),
     FILLED: (CHUNK.size, CHUNK.size),
 }

@@ -36,6 +36,8 @@ from .._protocol.wire import ProtocolError
 RING_SIZE: Final = 8 << 20
 #: The reader copies one chunk while the sender copies the next.
 LONGEST_CHUNK: Final = RING_SIZE // 2
+#: An agent divides these bytes between the rings that it reads from, as their *windows*.
+_ALL_WINDOWS, _LEAST_WINDOW = 32 << 20, 256 << 10
 
 #: A process's id, its descriptor of the memfd, and the random part of the memfd's name.
 _INVITATION = Struct(">II16s")
@@ -126,11 +128,22 @@ def _name(nonce: bytes) -> str:
 
 
 class Rings:
-    """One end's side of both. A ring's bytes are filled and freed in the same order."""
+    """One end's side of both. A ring's bytes are filled and freed in the same order.
+
+    :param family: all those of the agent that are open
+    """
 
     def __init__(
-        self, memory: mmap.mmap, headers: HeaderStream, timers: Timers, *, dials: bool
+        self,
+        memory: mmap.mmap,
+        headers: HeaderStream,
+        timers: Timers,
+        family: set[Rings],
+        *,
+        dials: bool,
     ) -> None:
+        self._family = family
+        family.add(self)
         self._memory = memory
         self._is_inherited = False
         self._headers = headers
@@ -139,6 +152,11 @@ class Rings:
         self._view = memoryview(memory)
         #: Where the next chunk goes, and how many bytes before that the peer has yet to free.
         self._head = self._filled = 0
+        #: How much of this end's ring is in use, and how much the peer wants to be. The first
+        #: follows the second only while the ring is empty.
+        self._size = self._window = RING_SIZE
+        #: The window that this end has last asked for, and the least that the peer may be using.
+        self._asked = self._least_asked = RING_SIZE
         self._changes = Signal()
         self._line = anyio.Lock(fast_acquire=True)
         self._waiting = 0
@@ -149,22 +167,26 @@ class Rings:
 
     async def room(self, most: int) -> memoryview:
         """Return room for a chunk. The caller fills some, and calls ``send`` before it waits."""
-        most = min(most, LONGEST_CHUNK)
-        if self._waiting or self._filled > RING_SIZE - most:
+        if self._waiting or self._lacks(most):
             self._waiting += 1
             try:
                 async with self._line:
-                    while self._filled > RING_SIZE - most:
+                    while self._lacks(most):
                         await self._changes.wait()
             finally:
                 self._waiting -= 1
         if self._is_inherited:
             refuse_inherited()
         # Starting over keeps to the pages that are resident, and likely to be in a cache.
-        if not self._filled or self._head == RING_SIZE:
+        if not self._filled:
+            self._head, self._size = 0, self._window
+        elif self._head == self._size:
             self._head = 0
         start = self._own + self._head
-        return self._view[start : start + min(most, RING_SIZE - self._head)]
+        return self._view[start : start + min(most, self._size // 2, self._size - self._head)]
+
+    def _lacks(self, most: int) -> bool:
+        return self._filled > self._size - min(most, self._size // 2)
 
     def send(self, number: int, length: int) -> None:
         self._headers.post(wire.FILLED, number, wire.CHUNK.pack(self._head, length))
@@ -180,6 +202,18 @@ class Rings:
             raise ProtocolError("it freed more of the ring than was filled")
         self._filled -= length
         self._changes.notify()
+
+    def on_window(self, size: int, body: bytes) -> None:
+        if not _LEAST_WINDOW <= size <= RING_SIZE:
+            raise ProtocolError(f"it asked for a window of {size} bytes")
+        self._window = size
+
+    def ask_for_window(self) -> None:
+        """Keep the peer to its share. The caller posts a PULL next."""
+        window = min(RING_SIZE, max(_ALL_WINDOWS // len(self._family), _LEAST_WINDOW))
+        if window != self._asked:
+            self._asked, self._least_asked = window, min(window, self._least_asked)
+            self._headers.post(wire.WINDOW, window, more=True)
 
     def _shrink(self) -> None:
         if self._was_used or self._filled:
@@ -204,11 +238,12 @@ class Rings:
 
     def free(self, *, at_once: bool, more: bool = False) -> None:
         """Give the peer its room back. Unless it may need that soon, it can wait for more."""
-        if self._owed and (at_once or self._owed >= RING_SIZE // 2):
+        if self._owed and (at_once or self._owed >= self._least_asked // 2):
             self._headers.post(wire.FREED, self._owed, more=more)
             self._owed = 0
 
     def close(self) -> None:
+        self._family.discard(self)
         self._timers.cancel(self._shrink)
         if not self._memory.closed:
             # A frozen peer's mapping would keep the pages. This end's ring is the peer's to give
