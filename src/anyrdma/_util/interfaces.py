@@ -4,7 +4,7 @@ import fcntl
 import os
 import socket
 from contextlib import suppress
-from ipaddress import IPv4Address, IPv6Address
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,6 +13,15 @@ Host: TypeAlias = str | IPv4Address | IPv6Address
 _SIOCGIFADDR = 0x8915
 _IFREQ_SIZE = 40
 _IFA_F_TENTATIVE = 0x40
+
+
+def is_loopback(host: str) -> bool:
+    """Say so from the text alone, without resolving a name."""
+    try:
+        address = ip_address(host.strip("[]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def local_addresses(*labels: str) -> list[tuple[str, IPv4Address | IPv6Address]]:

@@ -10,20 +10,13 @@ from ipaddress import ip_address
 
 import anyio
 
-from .._util.interfaces import local_addresses
+from .._util.interfaces import is_loopback, local_addresses
 from .._util.typed import variable
 from . import _launcher as launcher
 
 logger = logging.getLogger("anyrdma.group")
 
 _LOOPBACK = "127.0.0.1"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 async def address_towards(host: str) -> str:

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import anyio
 
 from .. import Options
-from .._util.interfaces import Host
+from .._util.interfaces import Host, is_loopback
 from .._util.scopes import background_tasks, scope
 from .._util.secret import SecretArgument
 from ..transfer import open_agent
@@ -177,4 +177,4 @@ async def _plan(
 
 def _is_hidden(address: str, host: str | None) -> bool:
     """Debian, for one, lists a machine's own name as 127.0.1.1."""
-    return network.is_loopback(address) and not network.is_loopback(host or "")
+    return is_loopback(address) and not is_loopback(host or "")

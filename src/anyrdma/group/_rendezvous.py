@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
+from .._util.interfaces import is_loopback
 from .._util.scopes import open_task_group
 from ..transfer import Agent, Peer
 from . import _wire as wire
-from ._network import is_loopback
 from ._secret import GroupSecret
 from ._wire import Failure, Names
 

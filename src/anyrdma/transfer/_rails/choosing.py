@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
-from ipaddress import ip_address
 
 from anyio.abc import SocketAttribute
 
 from ... import RdmaStream, choose_provider
-from ..._util.interfaces import Host
+from ..._util.interfaces import Host, is_loopback
 from ..._util.layout import Buffer
 from ..._util.typed import variable
 from .._protocol.wire import MOST_NICS
@@ -76,7 +75,7 @@ class NicChoice:
         """Learn the agent's own address, from which to guess what its peers will use."""
         if not self.named:
             self._own_nic = own = await nic_at(host or None, provider)
-            if self._found and own.device == SOFT and not _is_loopback(own.address or ""):
+            if self._found and own.device == SOFT and not is_loopback(own.address or ""):
                 self._uses_found = True
 
     async def nics_for(self, stream: RdmaStream) -> Sequence[Nic]:
@@ -86,7 +85,7 @@ class NicChoice:
         remote = stream.extra(SocketAttribute.remote_address)[0]
         # Within a host, shared memory or TCP is sure to work. Linux gives such a stream the same
         # address at both ends, unless it goes to a secondary one, for which a device serves.
-        is_local = remote == spare.address or _is_loopback(remote)
+        is_local = remote == spare.address or is_loopback(remote)
         if self._is_default and (is_local or spare.device != SOFT):
             return [spare]
         if self._fault:
@@ -135,11 +134,3 @@ class NicChoice:
         for nic in nics:
             await devices.open(nic)
         return [(device, False) for device in devices.opened.values()]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ip_address(host.strip("[]"))
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
