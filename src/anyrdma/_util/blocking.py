@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from types import TracebackType
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 import anyio
@@ -112,3 +113,18 @@ class Blocking(Generic[_T]):
 
     def __repr__(self) -> str:
         return f"<Blocking{repr(self._inner)[1:]}"
+
+
+class BlockingOwner(Blocking[_T]):
+    """Stands for the object that a thread keeps open, and so stops the thread with itself."""
+
+    def __init__(self, thread: LoopThread[_T]) -> None:
+        super().__init__(thread, thread.value)
+
+    def __exit__(
+        self,
+        exc_type: type[BaseException] | None,
+        exc_val: BaseException | None,
+        exc_tb: TracebackType | None,
+    ) -> None:
+        self._thread.close(abort=has_failed(exc_val))

@@ -7,14 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial as bind
-from types import TracebackType
 from typing import Any, final
 from weakref import WeakValueDictionary
 
 import anyio
 
 from .. import Options
-from .._util.blocking import Arrivals, Blocking, close_on, has_failed, open_on, with_arrays
+from .._util.blocking import Arrivals, Blocking, BlockingOwner, close_on, open_on, with_arrays
 from .._util.interfaces import Host
 from .._util.loop_thread import Call, Future, LoopThread
 from .._util.secret import SecretArgument
@@ -28,7 +27,7 @@ from ._rails.nics import RailNames
 
 
 @final
-class BlockingAgent(Blocking[Agent]):
+class BlockingAgent(BlockingOwner[Agent]):
     """An :class:`Agent` on a thread of its own. :func:`open_blocking_agent` makes it.
 
     Any thread may use it, and all that it makes. A call that outlasts its ``timeout``, in seconds,
@@ -36,7 +35,8 @@ class BlockingAgent(Blocking[Agent]):
     """
 
     def __init__(self, thread: LoopThread[Agent]) -> None:
-        super().__init__(thread, agent := thread.value)
+        super().__init__(thread)
+        agent = thread.value
 
         async def accept() -> BlockingPeer:
             return self._peer(agent._take() if agent._is_ready else await agent.accept())
@@ -177,14 +177,6 @@ class BlockingAgent(Blocking[Agent]):
             self._thread.ask_to_stop(abort)
         else:
             self._thread.close(abort=abort)
-
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
-        self._thread.close(abort=has_failed(exc_val))
 
 
 @final

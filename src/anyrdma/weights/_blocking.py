@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import TracebackType
 from typing import Any, TypeVar, final
 
-from .._util.blocking import Blocking, has_failed
+from .._util.blocking import BlockingOwner
 from .._util.interfaces import Host
 from .._util.loop_thread import Call, LoopThread
 from ..transfer import AgentStatistics, Future
@@ -17,10 +16,7 @@ from ._subscriber import Subscriber, Tensors, open_subscriber
 _T = TypeVar("_T", bound=Publisher | Subscriber)
 
 
-class _OnItsOwnThread(Blocking[_T]):
-    def __init__(self, thread: LoopThread[_T]) -> None:
-        super().__init__(thread, thread.value)
-
+class _OnItsOwnThread(BlockingOwner[_T]):
     def statistics(self) -> AgentStatistics:
         """Say what has moved, and what is under way."""
         return self._inner.statistics()
@@ -28,14 +24,6 @@ class _OnItsOwnThread(Blocking[_T]):
     def close(self) -> None:
         """Stop the thread. Calls under way raise ``ClosedResourceError``."""
         self._thread.close()
-
-    def __exit__(
-        self,
-        exc_type: type[BaseException] | None,
-        exc_val: BaseException | None,
-        exc_tb: TracebackType | None,
-    ) -> None:
-        self._thread.close(abort=has_failed(exc_val))
 
 
 @final
