@@ -1,5 +1,6 @@
 """Calls, their replies, and serving."""
 
+import asyncio
 import random
 from contextlib import asynccontextmanager
 
@@ -95,6 +96,21 @@ async def test_a_handler_that_fails_ends_nothing_else(served, caplog):
         reply = await peer.call(b"unread", b"data")
         assert (reply.header, await reply.read(), reply.peer) == (b"fine", {"n": 1}, peer)
     assert [each.exc_info[0] for each in caplog.records] == [KeyError] * 3 + [ValueError]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_handler_that_awaits_a_cancelled_future_ends_nothing_else(served, caplog):
+    async def handler(offer):
+        if offer.header == b"stray":
+            (future := asyncio.get_running_loop().create_future()).cancel()
+            await future
+        await offer.reply(b"fine")
+
+    async with served(handler) as peer:
+        with pytest.raises(RemoteError, match="CancelledError"):
+            await peer.call(b"stray")
+        assert (await peer.call(b"")).header == b"fine"
+    assert [each.exc_info[0] for each in caplog.records] == [asyncio.CancelledError]
 
 
 async def test_a_handler_may_call_its_caller(agents):

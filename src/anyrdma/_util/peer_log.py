@@ -38,7 +38,7 @@ class PeerLog:
         self._periods: dict[int, _Period] = {}
 
     def log(
-        self, level: int, message: str, *arguments: object, error: Exception | None = None
+        self, level: int, message: str, *arguments: object, error: BaseException | None = None
     ) -> None:
         now = monotonic()
         period = self._periods.get(level)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from traceback import format_exception_only
@@ -42,7 +43,11 @@ async def _handle(handler: Handler, offer: Offer, cost: int, log: PeerLog) -> No
             await handler(offer)
         what = "replying" if offer.expects_reply else "reading the arrays"
         reason = wire.encode_reason(f"its handler returned without {what}")
-    except Exception as error:
+    except (Exception, asyncio.CancelledError) as error:
+        # A handler that has awaited a cancelled future raises this too. If that ended its task,
+        # the task group would cancel all the others.
+        if not isinstance(error, Exception) and _is_being_cancelled():
+            raise
         text = "".join(format_exception_only(error)).strip()
         reason = wire.encode_reason(text, has_raised=True)
         level = logging.DEBUG if _is_the_peers_doing(error, offer) else logging.ERROR
@@ -54,7 +59,12 @@ async def _handle(handler: Handler, offer: Offer, cost: int, log: PeerLog) -> No
         borrower.return_credit(cost)
 
 
-def _is_the_peers_doing(error: Exception, offer: Offer) -> bool:
+def _is_being_cancelled() -> bool:
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+def _is_the_peers_doing(error: BaseException, offer: Offer) -> bool:
     if isinstance(error, WithdrawnError):
         return offer._borrowed.is_withdrawn
     if isinstance(error, DeclinedError):
