@@ -1,8 +1,10 @@
 """The blocking agent's calls, publications, ``start_`` forms and timeouts."""
 
+import sys
 import threading
 from concurrent.futures import wait
 
+import anyio
 import numpy
 import pytest
 from anyio.abc import SocketAttribute
@@ -41,6 +43,30 @@ def test_handlers_run_on_threads_at_once(pair):
     server.close()
     assert serving.result() is None
     peer.wait_closed()
+
+
+def test_a_handler_that_exits_ends_nothing_else(pair):
+    server, peer = pair
+    server.start_serve(lambda offer: sys.exit(3) if offer.header else offer.reply(b"fine"))
+    with pytest.raises(transfer.RemoteError, match=r"SystemExit\(3\)"):
+        peer.call(b"exit", timeout=30)
+    assert peer.call(b"", timeout=30).header == b"fine"
+
+
+@pytest.mark.parametrize("caller", ["callback", "progress"])
+def test_an_exit_on_the_agents_thread_aborts_the_agent(pair, caller):
+    server, peer = pair
+    theirs = server.accept()
+    if caller == "callback":
+        theirs.start_receive().add_done_callback(lambda _: sys.exit(3))
+        peer.start_send(b"")
+    else:
+        peer.start_send(b"", bytes(1 << 20))
+        theirs.receive().start_read(progress=lambda _: sys.exit(3))
+    with pytest.raises(anyio.BrokenResourceError):
+        peer.receive(timeout=30)
+    with pytest.raises(SystemExit):
+        server.close()
 
 
 def test_a_handler_may_close_its_agent(pair):

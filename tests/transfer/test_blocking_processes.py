@@ -103,6 +103,24 @@ def test_a_program_may_end_with_work_under_way(target):
         assert_ends_silently(child)
 
 
+def test_a_program_may_end_while_a_handler_waits():
+    code = """
+        def handler(offer):
+            sending = peer.start_send(b"begun", b"data")
+            sending.add_done_callback(lambda _: has_begun.set())
+            offer.peer.receive()
+
+        has_begun = threading.Event()
+        agent.start_serve(handler)
+        has_begun.wait()
+    """
+    with program(code) as (child, peer):
+        peer.send(b"")
+        peer.receive().read()
+        assert list(peer) == []
+        assert_ends_silently(child)
+
+
 def test_a_program_that_looked_up_a_name_ends_silently():
     with program("pass", host="localhost") as (child, peer):
         assert list(peer) == []
@@ -148,6 +166,33 @@ def test_a_forked_child_is_refused_and_harms_nothing():
         peer.send(b"fork")
         assert peer.receive().header == b"the child's"
         assert offer.read().tobytes() == b"the parent's"
+        assert_ends_silently(child)
+
+
+@pytest.mark.host
+def test_a_thread_may_outlive_the_target_of_a_child_of_multiprocessing():
+    code = """
+        import multiprocessing
+        from concurrent.futures import ThreadPoolExecutor
+
+        def child():
+            own = transfer.open_blocking_agent(host, provider=provider).connect(host, agent.port)
+            transfer.open_blocking_agent(host, provider=provider)
+            ThreadPoolExecutor().submit(int)
+            threading.Thread(target=finish, args=[own]).start()
+
+        def finish(own):
+            threading.main_thread().join()
+            for number in range(100):
+                own.send(bytes([number]))
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        peer.send(b"".join(offer.header for offer in agent.accept()))
+        process.join()
+    """
+    with program(code) as (child, peer):
+        assert peer.receive().header == bytes(range(100))
         assert_ends_silently(child)
 
 

@@ -11,7 +11,6 @@ the locks that ``concurrent.futures`` takes, see :meth:`LoopThread.wait`.
 from __future__ import annotations
 
 import asyncio
-import atexit
 import concurrent.futures
 import contextvars
 import math
@@ -22,11 +21,11 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
-from multiprocessing.util import Finalize
 from typing import Any, Generic, TypeVar
 
 import anyio
 
+from .exiting import call_at_exit
 from .fields import plain
 from .scopes import background_tasks
 
@@ -113,6 +112,20 @@ def _hasten(how: Callable[[], object], wait: Callable[[], object]) -> None:
             interruption = error
     if interruption is not None:
         raise interruption
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Lets a ``SystemExit`` from a program's callback unwind the tasks, as any error would.
+
+    asyncio would stop at once, and so leave the connections open with nobody to serve them.
+    """
+
+    def run_until_complete(self, future: Any) -> Any:
+        task = asyncio.ensure_future(future, loop=self)
+        while not task.done():
+            with suppress(SystemExit):
+                super().run_until_complete(task)
+        return task.result()
 
 
 class _Condition(threading.Condition):
@@ -309,7 +322,7 @@ class LoopThread(Generic[_T]):
         #: Those that have been submitted, and have yet to end.
         self.calls: set[Call[Any]] = set()
         self.is_exiting = False
-        self._finalizer: Finalize[None] | None = None
+        self._cancel_exit: Callable[[], None] = lambda: None
         #: Whether it is too late to start a task, and whether every task has ended.
         self.has_stopped = self.has_ended = False
         #: The future whose locks the loop's thread is taking.
@@ -329,9 +342,7 @@ class LoopThread(Generic[_T]):
         self._thread.start()
         try:
             _hasten(lambda: None, self._opened.wait)
-            atexit.register(self._close_at_exit)
-            # multiprocessing ends a forked child without those handlers, but with its own.
-            self._finalizer = Finalize(None, self._close_at_exit, exitpriority=0)
+            self._cancel_exit = call_at_exit(self._close_at_exit)
         except BaseException:
             self.close(abort=True)
             raise
@@ -340,7 +351,7 @@ class LoopThread(Generic[_T]):
 
     def _main(self, context: Callable[[], AbstractAsyncContextManager[_T]]) -> None:
         try:
-            anyio.run(self._keep_open, context)
+            anyio.run(self._keep_open, context, backend_options={"loop_factory": _Loop})
         except BaseException as error:
             # At exit, some versions of Python refuse asyncio the thread that shuts down its pool.
             if not (self.is_exiting and isinstance(error, RuntimeError)):
@@ -436,9 +447,8 @@ class LoopThread(Generic[_T]):
         if not self._is_joined:
             self._is_joined = True
             self._thread.join()
-        atexit.unregister(self._close_at_exit)
-        if self._finalizer is not None:
-            self._finalizer.cancel()
+        cancel_exit, self._cancel_exit = self._cancel_exit, lambda: None
+        cancel_exit()
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -447,8 +457,7 @@ class LoopThread(Generic[_T]):
         self._is_closing = True
         self.call_soon(lambda: self._abort.cancel() if abort else self._stop.set())
 
-    def _close_at_exit(self) -> None:
+    def _close_at_exit(self, has_failed: bool) -> None:
         self.is_exiting = True
-        has_failed = not isinstance(sys.exception(), SystemExit | None)
         # A program that an exception has ended must not look to its peers as if it had finished.
-        self.close(abort=has_failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1")))
+        self.close(abort=has_failed)

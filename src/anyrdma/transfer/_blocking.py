@@ -103,6 +103,11 @@ class BlockingAgent(BlockingOwner[Agent]):
             self._handlers.add(threading.get_ident())
             try:
                 handler(offer)
+            except SystemExit as error:
+                # At the program's end, this is how a handler's call says that the agent is closed.
+                if self._thread.is_exiting:
+                    raise anyio.ClosedResourceError("the agent is closed") from None
+                raise RuntimeError(f"{error!r} cannot end the program from a handler") from error
             finally:
                 self._handlers.remove(threading.get_ident())
 
