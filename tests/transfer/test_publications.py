@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 import anyio
 import numpy
 import pytest
+from group_helpers import until
 from transfer_helpers import KIB, noise, shrink_rings, started
 
 from anyrdma import Options, transfer
@@ -73,6 +74,30 @@ async def test_a_name_goes_to_the_newest_and_closing_withdraws(agents):
         with pytest.raises(DeclinedError):
             await peer.fetch("w", wait=False)
         assert agent.statistics().publications == ()
+
+
+async def test_the_agents_end_frees_a_publication_that_has_lost_its_name(agents):
+    async with agents() as ends:
+        old = await ends.sending_agent.publish("w", memory := bytearray(b"old"))
+        await ends.sending_agent.publish("w", b"new")
+    memory.clear()
+    assert old.statistics().readers == 0
+
+
+async def test_a_publisher_says_when_unaccepted_peers_fill_its_backlog(target, caplog):
+    keywords = {"provider": target.provider, "spin": 0, "options": Options(backlog=1)}
+    async with (
+        transfer.open_agent(target.host, **keywords) as publisher,
+        transfer.open_agent(target.host, **keywords) as reader,
+    ):
+        await publisher.publish("w", b"data")
+        async with await reader.connect(target.host, publisher.port) as peer:
+            await peer.send(b"thanks")
+        await until(lambda: not publisher.statistics().peers)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(reader.connect, target.host, publisher.port)
+            await until(lambda: "accept or serve" in caplog.text)
+            assert [each.header async for each in await publisher.accept()] == [b"thanks"]
 
 
 async def test_offers_of_a_peer_that_fetches_wait_to_be_accepted(agents, target):

@@ -96,7 +96,7 @@ class Agent:
         self._rings: set[Rings] = set()
         self._publications = Publications()
         self._timers = Timers(anyio.current_time, shield=False)
-        #: Those that are being heard from.
+        #: The peers whose ``_run`` task is running.
         self._peers: dict[Peer, None] = {}
         #: What former peers have moved.
         self._bytes_sent = self._bytes_read = 0
@@ -380,7 +380,18 @@ class Agent:
         def has_room() -> bool:
             return len(greeting) < max(backlog, _MOST_GREETING)
 
-        while len(self._arrived) - len(self._early) >= backlog:
+        def is_full() -> bool:
+            return len(self._arrived) - len(self._early) >= backlog
+
+        if self._has_published and is_full():
+            self._log.log(
+                logging.WARNING,
+                "%d peers have sent offers and left, which fills Options.backlog; no other can "
+                "connect to port %d until the program calls accept or serve",
+                backlog,
+                self._port,
+            )
+        while is_full():
             await self._room.wait()
         if not has_room():
             oldest, since = next(iter(greeting.items()))

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import final
+from weakref import WeakSet
 
 import anyio
 from anyio.abc import AsyncResource
@@ -79,27 +80,32 @@ class Publication(AsyncResource):
 
 
 class Publications:
-    """An agent's, by name."""
+    """An agent's publications."""
 
     def __init__(self) -> None:
         self.by_name: dict[bytes, Publication] = {}
+        #: One that has lost its name to another still holds its arrays, until it is closed.
+        self._open: WeakSet[Publication] = WeakSet()
         self._signals: dict[bytes, Signal] = {}
         self._waiting: Counter[bytes] = Counter()
 
     def add(self, name: bytes, header: bytes, arrays: Arrays) -> Publication:
         publication = self.by_name[name] = Publication(self, name, header, arrays)
+        self._open.add(publication)
         if name in self._signals:
             self._signals[name].notify()
         return publication
 
     def remove(self, publication: Publication) -> None:
+        self._open.discard(publication)
         if self.by_name.get(publication._name) is publication:
             del self.by_name[publication._name]
 
     def clear(self) -> None:
         """Let go of all the arrays, once no peer is left."""
-        while self.by_name:
-            self.by_name.popitem()[1]._arrays.__exit__()
+        for publication in list(self._open):
+            self.remove(publication)
+            publication._arrays.__exit__()
 
     async def wait_for(self, name: bytes) -> None:
         signal = self._signals.setdefault(name, Signal())
