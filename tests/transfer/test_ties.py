@@ -25,6 +25,15 @@ async def test_arrays_that_are_tied_only_at_the_reader_are_refused_before_a_byte
     assert (tied == 2).all()
 
 
+async def test_the_same_bytes_in_two_dtypes_are_not_cast_into_one_array(agents):
+    source, tied = numpy.ones(4, "f4"), numpy.zeros(4)
+    async with agents() as ends, ends.offered([source, source.view("i4")]) as (offer, _):
+        with pytest.raises(ValueError, match="share memory"):
+            await offer.read_into([tied, tied], cast=True)
+        await offer.read_into([tied, other := numpy.zeros(4)], cast=True)
+    assert (tied[0], other[0]) == (1, source.view("i4")[0])
+
+
 async def test_tied_arrays_move_once(monkeypatch, carrier):
     moved, execute = [], Connection.execute
 

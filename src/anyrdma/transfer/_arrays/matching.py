@@ -84,8 +84,10 @@ def match(
             return None
         if route.source is None and route.target is None and number not in casts:
             return None
-        dtype = destination.specs[numbers.index(number)].dtype if number in casts else None
-        return _frozen(route.source), _frozen(route.target), route.nbytes, dtype
+        dtypes = None
+        if number in casts:
+            dtypes = specs[number].dtype, destination.specs[numbers.index(number)].dtype
+        return _frozen(route.source), _frozen(route.target), route.nbytes, dtypes
 
     repeats = repeats_in(destination, numbers, offer.ties, rearrangement)
     destination.has_been_matched = True
