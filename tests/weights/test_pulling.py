@@ -15,7 +15,8 @@ from anyrdma import RdmaError, weights
 from anyrdma.transfer import Pages
 from anyrdma.transfer._loans.lending import Lender
 from anyrdma.weights import Shard
-from anyrdma.weights._planning import plan
+from anyrdma.weights._planning import Manifest, Need, plan
+from anyrdma.weights._shards import Box
 
 pytestmark = pytest.mark.anyio
 
@@ -85,6 +86,35 @@ async def test_any_boxes_give_what_indexing_does_and_move_no_more(cluster):
             assert moved == sum(shard.local.nbytes for shard in wanted.values())
 
 
+@pytest.mark.host
+@pytest.mark.parametrize("dimensions", range(5))
+def test_a_plan_covers_each_element_once_or_finds_a_gap(dimensions):
+    chance = random.Random(dimensions)
+
+    def box_of(edges):
+        start, size = tuple(at for at, _ in edges), tuple(end - at for at, end in edges)
+        return Box(source.shape, start, size, "int64", 8)
+
+    for _ in range(100):
+        shape = chance.choices(range(1, 6), k=dimensions)
+        source = np.arange(np.prod(shape, dtype=int)).reshape(shape)
+        held, wanted = random_boxes(chance, shape), random_box(chance, shape)
+        del held[: chance.randrange(2)]
+        has = np.zeros(shape, bool)
+        for box in held:
+            boxed(has, box).local[...] = True
+        manifests = [Manifest.of(["w"], [box_of(box)], {}) for box in held]
+        found = plan([Need(("w",), box_of(wanted))], manifests)
+        assert (found.gap is None) == boxed(has, wanted).local.all()
+        if found.gap is None:
+            expected = boxed(source, wanted).local
+            total = np.zeros_like(expected)
+            for piece in found.pieces[0]:
+                place = (slice(at, at + n) for at, n in zip(piece.start, piece.size, strict=True))
+                total[(*place, ...)] += boxed(source, held[piece.source]).local[piece.select] + 1
+            assert np.array_equal(total, expected + 1)
+
+
 async def test_reads_are_spread_over_replicas(cluster):
     source = {str(n): np.full(100, n) for n in range(12)}
     async with cluster(3) as (publishers, subscribe), subscribe() as subscriber:
@@ -138,6 +168,29 @@ async def test_a_timeout_says_what_was_waited_for(cluster):
         with pytest.raises(TimeoutError, match="a version newer than 1 to be published"):
             await subscriber.pull_into(whole, newer_than=1, timeout=0.05)
     assert same(whole, blank())
+
+
+async def test_pull_says_how_to_do_without_a_source_that_has_published_nothing(cluster):
+    async with cluster(2) as ((trainer, idle), subscribe), subscribe() as subscriber:
+        await trainer.publish({"w": np.ones(4)}, 1)
+        # Both sources have answered before the timeout starts.
+        await subscriber.pull_into({"w": np.zeros(4)})
+        with pytest.raises(TimeoutError, match=f"pass names=.*nothing published at .* {idle.port}"):
+            await anext(subscriber.pull(like="numpy", timeout=2))
+        assert [name async for name, _ in subscriber.pull(names="w", like="numpy")] == ["w"]
+
+
+async def test_pull_waits_for_a_name_that_a_lagging_rank_may_bring(cluster):
+    async with cluster(2) as ((ahead, behind), subscribe), subscribe() as subscriber:
+        await ahead.publish({"x": np.zeros(1)}, 1)
+        await behind.publish({"y": np.zeros(1)}, 1)
+        with pytest.raises(ValueError, match="no source has 'new'"):
+            await anext(subscriber.pull(names=["new"], like="numpy"))
+        await ahead.publish({"x": np.zeros(2)}, 2)
+        with pytest.raises(TimeoutError):
+            await anext(subscriber.pull(names=["new"], like="numpy", timeout=0.3))
+        await behind.publish(new := {"new": np.ones(3)}, 2)
+        assert same(dict([await anext(subscriber.pull(names=["new"], like="numpy"))]), new)
 
 
 async def test_a_lost_source_is_made_up_for_or_its_tensor_named(cluster, target):

@@ -8,6 +8,7 @@ import pytest
 from group_helpers import until
 from weights_helpers import blank, model, publish, same
 
+from anyrdma.transfer import Peer
 from anyrdma.weights import _publisher, _snapshots
 
 pytestmark = pytest.mark.anyio
@@ -86,6 +87,40 @@ async def test_the_newer_of_two_held_versions_gives_way_unless_the_older_is_froz
         with pytest.raises(anyio.BrokenResourceError, match="can no longer wait for version"):
             await finish(*lost)
     assert len(snapshots) == 2
+
+
+@pytest.mark.usefixtures("one_at_a_time")
+async def test_pull_gives_an_older_version_its_own_names_and_dtypes(cluster):
+    old = {name: np.full(4, 1.0001, "f4") for name in "xyz"}
+    async with cluster(2) as ((ahead, behind), subscribe), subscribe() as slow, subscribe() as late:
+        await ahead.publish({"x": old["x"], "y": old["y"]}, 1)
+        await behind.publish({"z": old["z"]}, 1)
+        await begin(slow)
+        await ahead.publish({"x": old["x"]}, 2, dtype="float16")
+        got = await finish(*await begin(late))
+    assert late.version == 1
+    assert same(got, old)
+    assert got["x"].dtype == "f4"
+
+
+@pytest.mark.parametrize("size", [4, 5])
+async def test_a_pull_that_is_overtaken_before_it_yields_takes_the_new_names_and_shapes(
+    cluster, monkeypatch, size
+):
+    new, counts, fetch = {"x": np.ones(size), "y": np.ones(2)}, [], Peer.fetch
+
+    async def overtake(peer, name, **keywords):
+        monkeypatch.setattr(Peer, "fetch", fetch)
+        await publisher.publish(new, 2, snapshot=False)
+        return await fetch(peer, name, **keywords)
+
+    async with cluster(1) as ((publisher,), subscribe), subscribe() as subscriber:
+        await publisher.publish({"x": np.zeros(4)}, 1, snapshot=False)
+        monkeypatch.setattr(Peer, "fetch", overtake)
+        got = await finish(subscriber.pull(like="numpy", progress=counts.append), {})
+    assert subscriber.version == 2
+    assert same(got, new)
+    assert sum(counts) == 8 * (size + 2)
 
 
 async def test_tensors_are_lent_until_they_are_withdrawn(cluster, snapshots):

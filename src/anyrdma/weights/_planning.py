@@ -168,7 +168,9 @@ def _solve(name: str, need: Box, held: dict[int, Box]) -> tuple[list[list[Piece]
     if left and not having_all:
         where = ", ".join(f"{start}:{end}" for start, end in zip(*left[0], strict=True))
         is_mixed = any(box.itemsize < widest for box in held.values())
-        precision = f" in {8 * widest} bits, as one has another part" if is_mixed else ""
+        precision = (
+            f" in {8 * widest} bits, and narrower parts are not mixed in" if is_mixed else ""
+        )
         return [], f"no source has [{where}] of {name!r}{precision}"
     for rest in left:
         choose(rest, having_all)

@@ -75,19 +75,24 @@ class Pull:
         self._held_at = -math.inf
         return self.choice
 
-    async def fill(self, wish: Wish, arrays: Arrays, positions: dict[int, int]) -> int:
-        """Return the version, once ``arrays`` have it whole.
+    async def fill(self, wish: Wish, arrays: Arrays, positions: dict[int, int]) -> Choice:
+        """Return the choice, once ``arrays`` have its version whole.
+
+        If a newer version takes its place and has other needs, that is returned unread.
 
         :param positions: by the number of each need that is to be read, its place in ``arrays``
         """
         self._reported = 0
         self._done.clear()
-        choice = self.choice or await self.choose(wish)
+        first = choice = self.choice or await self.choose(wish)
         # Each round but the last has lost a source, or has been overtaken by a newer version.
         while not await self._read_all(choice, arrays, positions):
             choice = await self.choose(wish)
+            if choice.needs != first.needs:
+                self._report(-self._reported)
+                break
         check_in_place(arrays.tensors)
-        return choice.version
+        return choice
 
     async def _read_all(self, choice: Choice, arrays: Arrays, positions: dict[int, int]) -> bool:
         _check_casts(choice, arrays, positions)
@@ -168,7 +173,7 @@ class Pull:
                 reading.idle = None
                 return True
         except (DeclinedError, WithdrawnError) as error:
-            # A version that has gone is not listed again, so this source is unable to lend it.
+            # A source that lists a version again, and refuses it again, is unable to lend it.
             if self._refusals.setdefault(source, choice) is not choice:
                 self._given_up[source] = error.with_traceback(None)
         except anyio.BrokenResourceError as error:

@@ -29,6 +29,7 @@ _RETRY_PERIOD = 1.0
 _STALL = 30.0
 _PLANS_KEPT = 8
 _SOURCES_SHOWN = 3
+_WITHOUT_A_SOURCE = "pass names= to do without one"
 
 
 class Source:
@@ -39,7 +40,7 @@ class Source:
         self.manifests: dict[int, Manifest] = {}
         #: The last that it has had, even if it has since been lost.
         self.latest: Manifest | None = None
-        #: The number of that manifest, and the newest version that it lists.
+        #: The number of that manifest, and the newest version that the source offers.
         self.stage: tuple[int | None, int | None] = None, None
         #: The rest is about the present search.
         self.versions: dict[int, Manifest] = {}
@@ -61,8 +62,9 @@ class Choice(NamedTuple):
 class Wish(NamedTuple):
     """What a search is for."""
 
-    #: Gives what is needed, or None if that cannot be told from the sources yet.
-    needs: Callable[[], Sequence[Need] | None]
+    #: Gives what is needed of a version, or for None of the sources' latest. It gives None if that
+    #: cannot be told from the sources yet.
+    needs: Callable[[int | None], Sequence[Need] | None]
     newer_than: int | None
     #: The one version that will do, once a part of it has been handed to the program.
     only: int | None = None
@@ -126,10 +128,12 @@ class Sources:
         return choice
 
     def _choose(self, wish: Wish) -> Choice | None:
-        needs, problem = wish.needs(), None
+        problem = None
         versions = {version for source in self.all for version in source.versions}
-        for version in sorted(versions, reverse=True) if needs is not None else ():
-            assert needs is not None
+        for version in sorted(versions, reverse=True):
+            if (needs := wish.needs(version)) is None:
+                problem = f"every source to say which tensors it has; {_WITHOUT_A_SOURCE}"
+                break
             sources = [source for source in self.all if version in source.versions]
             try:
                 found = self._plan(needs, [source.versions[version] for source in sources])
@@ -143,7 +147,7 @@ class Sources:
             problem = problem or f"version {version} to be whole: {found.gap}"
         self._note_wait(wish, problem)
         if all(source.is_heard for source in self.all):
-            self._check_hope(wish, needs, problem)
+            self._check_hope(wish, problem)
         return None
 
     def _plan(self, needs: Sequence[Need], manifests: list[Manifest]) -> Plan:
@@ -159,18 +163,16 @@ class Sources:
                 self._plans[key] = found
         return found
 
-    def _check_hope(self, wish: Wish, needs: Sequence[Need] | None, problem: str | None) -> None:
+    def _check_hope(self, wish: Wish, problem: str | None) -> None:
         """Raise unless the sources that are left could yet make a version whole."""
         live = [source for source in self.all if source.error is None]
         lost = [source for source in self.all if source.error is not None]
         gap = None
         if wish.only is not None:
             gap = f"the pull can no longer wait for {problem or f'version {wish.only}'}"
-        elif needs is None:
+        elif (needs := wish.needs(None)) is None:
             if live and any(source.latest is None for source in lost):
-                gap = (
-                    "a source has never said which tensors it has, so pass names= to do without it"
-                )
+                gap = f"a source has never said which tensors it has; {_WITHOUT_A_SOURCE}"
         elif all(source.latest for source in live) and (lost or not _are_changing(live)):
             gap = self._plan(needs, [source.latest for source in live if source.latest]).gap
             if gap is not None and not lost:

@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self, final
 
 import anyio
@@ -28,6 +29,8 @@ from ._sources import Sources, Wish, addresses_in
 
 #: ``pull`` reads this many bytes at a time, or else one tensor that is larger.
 _BATCH = 24 << 20
+#: Stands for a tensor that no source has. The plan then has a gap, as it would for ``pull_into``.
+_UNKNOWN = Box((), (), (), "uint8", 1)
 
 _Progress = Callable[[int], object] | None
 
@@ -70,13 +73,13 @@ class Subscriber:
     ) -> int:
         with shards, self._guard:
             needs, positions = _needs_of(shards)
-            wish, pull = Wish(lambda: needs, _floor(newer_than)), Pull(self._sources, progress)
+            wish, pull = Wish(lambda _: needs, _floor(newer_than)), Pull(self._sources, progress)
             try:
                 with _limit(seconds_in(seconds), pull):
                     if atomic:
                         self.version = await _fill_aside(pull, wish, shards, positions)
                     else:
-                        self.version = await pull.fill(wish, shards.arrays, positions)
+                        self.version = (await pull.fill(wish, shards.arrays, positions)).version
                     return self.version
             except BaseException:
                 if pull.has_written and not atomic:
@@ -130,7 +133,7 @@ class Tensors:
     ) -> None:
         self._subscriber = subscriber
         self._pull = pull
-        self._wish = Wish(lambda: _whole_needs(subscriber._sources, names), newer_than)
+        self._wish = Wish(partial(_whole_needs, subscriber._sources, names), newer_than)
         self._like = like
         self._seconds = seconds
         self._next = 0
@@ -152,15 +155,17 @@ class Tensors:
         try:
             with subscriber._guard, _limit(self._seconds, pull):
                 choice = pull.choice or await pull.choose(self._wish)
-                needs = choice.needs
-                self._wish = self._wish._replace(needs=lambda: needs)
-                if batch := self._allocate(needs):
+                # Until something is yielded, a newer version may come, with other tensors.
+                while batch := self._allocate(needs := choice.needs):
                     with describe(batch) as arrays:
                         positions = {self._next + at: at for at in range(len(batch))}
-                        subscriber.version = await pull.fill(self._wish, arrays, positions)
-                    self._wish = self._wish._replace(only=subscriber.version)
-                    self._next += len(batch)
-                    self.ready += batch.items()
+                        choice = await pull.fill(self._wish, arrays, positions)
+                    if choice.needs == needs:
+                        subscriber.version = choice.version
+                        self._wish = self._wish._replace(needs=lambda _: needs, only=choice.version)
+                        self._next += len(batch)
+                        self.ready += batch.items()
+                        break
                 is_over = self._next == len(needs)
                 return bool(batch)
         finally:
@@ -213,8 +218,17 @@ def _needs_of(shards: Shards) -> tuple[list[Need], dict[int, int]]:
     return needs, dict(enumerate(names))
 
 
-def _whole_needs(sources: Sources, names: list[str] | None) -> list[Need] | None:
-    manifests = [source.latest for source in sources.all if source.latest is not None]
+def _whole_needs(
+    sources: Sources, names: list[str] | None, version: int | None
+) -> list[Need] | None:
+    """A source that lacks the version is taken to have the names of its latest."""
+    held = [
+        each.latest if version is None else each.versions.get(version, each.latest)
+        for each in sources.all
+    ]
+    manifests = [manifest for manifest in held if manifest is not None]
+    if names is None and len(manifests) < len(held):
+        return None
     widest: dict[str, Box] = {}
     # Sources with more names come first, so that the order is the model's own.
     for manifest in sorted(manifests, key=lambda each: -len(each.numbers)):
@@ -222,12 +236,7 @@ def _whole_needs(sources: Sources, names: list[str] | None) -> list[Need] | None
             box = manifest.boxes[number]
             if name not in widest or box.itemsize > widest[name].itemsize:
                 widest[name] = box
-    unknown = [name for name in names or () if name not in widest]
-    if len(manifests) < len(sources.all) and (names is None or unknown):
-        return None
-    if unknown:
-        raise ValueError(f"no source has {unknown[0]!r}")
-    boxes = {name: widest[name] for name in (widest if names is None else names)}
+    boxes = widest if names is None else {name: widest.get(name, _UNKNOWN) for name in names}
     return [
         Need((name,), box._replace(start=(0,) * len(box.whole), size=box.whole))
         for name, box in boxes.items()
@@ -239,10 +248,10 @@ async def _fill_aside(pull: Pull, wish: Wish, shards: Shards, positions: dict[in
         aside = Snapshot(form_of(shards))
         arrays = describe(dict(zip(shards.names, aside.tensors, strict=True)))
     with arrays:
-        version = await pull.fill(wish, arrays, positions)
+        choice = await pull.fill(wish, arrays, positions)
     # Nothing is awaited from here on, so no cancellation can come between two tensors.
     aside.copy_to(shards)
-    return version
+    return choice.version
 
 
 @scope("anyrdma.weights", "`open_blocking_subscriber(...)`")
