@@ -120,12 +120,15 @@ def test_decode_may_come_before_prefills_workers_have_heard_of_the_lease(workers
     assert decode.has_loaded()
 
 
-def test_a_request_that_waits_at_decode_keeps_its_lease(workers):
-    prefill, decode = workers(lease=2), workers(timeout=2)
+def test_a_request_that_waits_at_decode_keeps_its_lease(workers, caplog):
+    # Prefill's second rank repeats the head, so nothing is read from it.
+    prefill, decode = workers(2, 1, lease=2), workers(1, 1, timeout=2)
     decode.order(claims={"request": prefill.lend()})
     time.sleep(3)
     decode.order(loads={"request": Load(0, [0, 1, 2])})
     assert decode.has_loaded()
+    prefill.wait_until_free()
+    assert "freeing the blocks" not in caplog.text
 
 
 def test_a_request_that_is_aborted_while_it_waits_frees_prefill(workers):

@@ -97,8 +97,6 @@ class Borrower:
         renewal = Message(False, address.instance, lease, cache.rank).encode()
         terms = Terms.decode((await peer.call(renewal)).header)
         terms.check(cache.traits)
-        if not heads:
-            return
 
         async def keep_renewing() -> None:
             while True:
@@ -113,16 +111,11 @@ class Borrower:
             renewing.start_soon(keep_renewing)
             await claim.has_load.wait()
             skipped, blocks = claim.load
-            async with await peer.fetch(lease.name, wait=False) as offer:
-                await offer.read_into(
-                    cache.pages(blocks, among_those_of(cache.rank)),
-                    select=(
-                        slice(skipped, skipped + len(blocks)),
-                        slice(None),
-                        among_those_of(rank),
-                    ),
-                    progress=progress,
-                )
+            if heads:
+                pages = cache.pages(blocks, among_those_of(cache.rank))
+                select = slice(skipped, skipped + len(blocks)), slice(None), among_those_of(rank)
+                async with await peer.fetch(lease.name, wait=False) as offer:
+                    await offer.read_into(pages, select=select, progress=progress)
             renewing.cancel_scope.cancel()
 
     async def _release(self, ticket: Ticket, address: Address) -> None:

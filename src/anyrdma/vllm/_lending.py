@@ -47,7 +47,7 @@ class Lender:
             del self._loans[lease]
         if not loan.released:
             logger.warning(
-                "freeing the blocks of request %s, which no decode has asked for in %g s",
+                "freeing the blocks of request %s, whose lease no decode has renewed in %g s",
                 lease.request_id,
                 self._terms.seconds,
             )

@@ -47,7 +47,7 @@ class AnyRdmaWeightTransferEngine(base.WeightTransferEngine[InitInfo, UpdateInfo
         self._timeout = init_info.timeout
 
     def start_weight_update(self) -> None:
-        # As in vLLM's own engines, this waits, since it imports the layers of every model.
+        # As in vLLM's own engines, this import is deferred: it loads the layers of every model.
         from vllm.model_executor.model_loader.reload import start_reload
 
         self._subscribed()
@@ -98,7 +98,7 @@ class AnyRdmaTrainerInitInfo(base.TrainerInitInfo):
     dtype: torch.dtype | None = None
     #: The ranks that take part: by default, all those of ``torch.distributed``.
     group: dist.ProcessGroup | None = None
-    #: How many seconds a worker waits for a rank that sends nothing.
+    #: How many seconds a worker waits for the version to be whole, and then for each few tensors.
     timeout: float = InitInfo.timeout
 
 
