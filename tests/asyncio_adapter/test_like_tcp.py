@@ -6,6 +6,7 @@ import select
 import socket
 
 import pytest
+from group_helpers import until
 
 pytestmark = pytest.mark.anyio
 host = pytest.mark.host
@@ -58,6 +59,20 @@ async def test_what_came_before_an_abort_can_be_read_later(net):
         with pytest.raises(ConnectionResetError):
             await peer.wait_closed()
     assert await reader.readline() == b"goodbye\n"
+
+
+@host
+async def test_one_write_to_a_peer_that_has_closed_hides_none_of_its_data(net):
+    (reader, writer), (_, peer) = await net.streams()
+    peer.write(b"reply")
+    peer.close()
+    await peer.wait_closed()
+    writer.write(b"ping")
+    await until(lambda: not writer.transport.get_write_buffer_size())
+    assert await reader.read() == b"reply"
+    writer.write(b"again")
+    with pytest.raises(ConnectionError):
+        await writer.wait_closed()
 
 
 @host

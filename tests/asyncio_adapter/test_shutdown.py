@@ -166,6 +166,35 @@ def test_a_busy_reader_gets_all_from_a_program_that_ends(api, run, ending):
     asyncio.run(main())
 
 
+def test_an_exception_leaves_a_servers_block_although_a_frozen_client_has_data_coming(monkeypatch):
+    monkeypatch.setenv("ANYRDMA_PROVIDER", "soft")
+    is_frozen, thawed = threading.Event(), threading.Event()
+
+    async def client(address):
+        _, writer = await anyrdma.asyncio.open_connection(*address)
+        is_frozen.set()
+        has_thawed = thawed.wait(30)
+        writer.transport.abort()
+        return has_thawed
+
+    async def main():
+        accepted = asyncio.Queue()
+        server = await anyrdma.asyncio.start_server(lambda *e: accepted.put_nowait(e), HOST, 0)
+        frozen = threads.submit(asyncio.run, client(server.sockets[0].getsockname()))
+        with suppress(KeyError):
+            async with server:
+                _, writer = await accepted.get()
+                assert await asyncio.to_thread(is_frozen.wait, 30)
+                writer.write(b"hello")
+                writer.close()
+                raise KeyError
+        thawed.set()
+        return frozen
+
+    with ThreadPoolExecutor(1) as threads:
+        assert asyncio.run(main()).result()
+
+
 WITHOUT_A_RUNNER = """
 import asyncio, {api} as api
 for _ in range(2):

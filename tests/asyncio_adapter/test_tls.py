@@ -79,11 +79,14 @@ async def test_a_silent_client_is_dropped(rdma, tls):
 
 @host
 async def test_a_peer_that_does_not_read_times_the_shutdown_out(rdma, tls):
-    (_, near), (_, far) = await secure_streams(rdma, tls, ssl_shutdown_timeout=0.02)
+    (_, near), (reader, far) = await secure_streams(rdma, tls, ssl_shutdown_timeout=0.02)
     far.transport.pause_reading()
+    near.write(b"last words")
     near.close()
     with pytest.raises(TimeoutError, match="shutdown"):
         await near.wait_closed()
+    far.transport.resume_reading()
+    assert await reader.read() == b"last words"
 
 
 @host

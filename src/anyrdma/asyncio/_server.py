@@ -149,7 +149,7 @@ class Server(BaseServer):
     def abort_clients(self) -> None:
         """Abort every established connection."""
         for transport in self._transports:
-            transport.abort()
+            transport.abort_promptly()
 
     async def _accept(self, listener: RdmaListener) -> None:
         try:

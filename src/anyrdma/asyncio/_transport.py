@@ -83,6 +83,7 @@ class Transport(transports._FlowControlMixin):
         self._low, self._high = _HIGH_WATER // 4, _HIGH_WATER
         self._protocol_paused = False
         self._eof_written = False
+        self._has_written_to_closed_peer = False
         #: Tells ``run`` that there may be something to do.
         self._wake = asyncio.Event()
         #: What ``start_tls`` has asked for, and where the outcome goes.
@@ -149,9 +150,7 @@ class Transport(transports._FlowControlMixin):
                 if self._resets:
                     await self._raw.flush()
                 else:
-                    if self._tls is not None:
-                        await self._tls.shut_down()
-                    await self._close_stream()
+                    await self._close_gracefully()
         except Exception as error:
             self._fail(error)
         except asyncio.CancelledError:
@@ -165,6 +164,16 @@ class Transport(transports._FlowControlMixin):
                     await release()
             finally:
                 self._end()
+
+    async def _close_gracefully(self) -> None:
+        try:
+            if self._tls is not None:
+                await self._tls.shut_down()
+        except TimeoutError:
+            # A peer that is too busy to end the session may yet take the data.
+            await self._close_stream()
+            raise
+        await self._close_stream()
 
     async def _close_stream(self) -> None:
         try:
@@ -247,13 +256,21 @@ class Transport(transports._FlowControlMixin):
             # After a close or an end of file there is nothing left to cut short.
             like_tcp = getattr(self._loop, "_abort_sends_eof", False)
             self._resets = not (self._closing or self._eof_written or like_tcp)
-            patience = (
-                min(_ABORT_TIMEOUT, self._close_timeout) if self._resets else self._close_timeout
-            )
             self.close()
             self._loop.call_soon(self._lose)
-            with as_if_running(self._loop):
-                self._abort_scope.deadline = self._loop.time() + patience
+            self._end_within(self._close_timeout)
+            if self._resets:
+                self._end_within(_ABORT_TIMEOUT)
+
+    def abort_promptly(self) -> None:
+        """Abort, and wait only a moment for the peer even if the transport was closing."""
+        self.abort()
+        self._end_within(_ABORT_TIMEOUT)
+
+    def _end_within(self, seconds: float) -> None:
+        scope = self._abort_scope
+        with as_if_running(self._loop):
+            scope.deadline = min(scope.deadline, self._loop.time() + seconds)
 
     def _force_close(self, error: BaseException | None) -> None:
         """Abort, for asyncio's own TLS protocol."""
@@ -493,12 +510,17 @@ class Transport(transports._FlowControlMixin):
         data = _take(self._unsent)
         try:
             await self._raw.send(data)
-        except BrokenResourceError:
-            # What the peer sent before it closed is here already, and often says why it did.
-            while self.is_reading() and self._reader is not None and not self._reader.done():
-                self._wake.clear()
-                await self._wake.wait()
-            raise
+        except BrokenResourceError as error:
+            is_first = not (self._has_written_to_closed_peer or self._protocol_paused)
+            if is_first and isinstance(error.__cause__, BrokenPipeError) and not self._closing:
+                # TCP takes one such write too. An error would hide the input that is yet unread.
+                self._has_written_to_closed_peer = True
+            else:
+                # What the peer sent before it closed is here already, and often says why it did.
+                while self.is_reading() and self._reader is not None and not self._reader.done():
+                    self._wake.clear()
+                    await self._wake.wait()
+                raise
         if not self._abort_scope.cancel_called:
             self._unsent_size -= len(data)
             if self._protocol_paused and self._unsent_size <= self._low:
