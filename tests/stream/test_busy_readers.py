@@ -143,6 +143,27 @@ def test_a_close_with_nothing_to_deliver_is_brief_and_raises_nothing(target):
         assert send_and_close(target, reader, "stream", [], busy_for=300) < 30
 
 
+def test_closing_raises_if_another_task_aborts_the_stream_meanwhile(target):
+    async def abort(stream):
+        await anyio.wait_all_tasks_blocked()
+        await anyio.aclose_forcefully(stream)
+
+    async def main():
+        async with anyrdma.open_fabric(target.provider) as fabric:
+            stream = await fabric.connect(target.host, reader.port.result(PATIENCE), OPTIONS)
+            assert await anyio.to_thread.run_sync(reader.is_blocked.wait, PATIENCE)
+            for piece in PIECES:
+                await stream.send(piece)
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(abort, stream)
+                with pytest.raises(BrokenResourceError, match="another task aborted"):
+                    await stream.aclose()
+
+    with busy_reader(target, "stream") as reader:
+        anyio.run(main)
+    assert isinstance(reader.outcome.exception(), BrokenResourceError)
+
+
 @pytest.mark.anyio
 async def test_closing_raises_if_the_link_failed_with_a_message_on_its_way(target, strict):
     async with open_pair(target) as (near, far):

@@ -7,6 +7,7 @@ import tracemalloc
 
 import anyio
 import pytest
+from group_helpers import until
 from stream_helpers import (
     KIB,
     MIB,
@@ -23,6 +24,18 @@ from anyrdma import Options
 pytestmark = pytest.mark.anyio
 
 SMALLEST = Options(stream_buffer_size=32 * KIB, stream_window=64 * KIB)
+
+
+async def test_a_sender_hears_of_even_a_little_that_a_slow_reader_takes(target):
+    window = 256 * KIB
+    async with open_pair(target, Options(stream_window=window)) as (near, far):
+        await near.send(bytes(window))
+        await until(lambda: far.statistics().bytes_buffered == window)
+        await receive_exactly(far, 100)
+        with anyio.fail_after(30):
+            await near.send(bytes(100))
+        with pytest.raises(anyio.WouldBlock):
+            near.send_nowait(b"x")
 
 
 async def exchange(pair, total):

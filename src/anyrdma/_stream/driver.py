@@ -37,6 +37,8 @@ from .wire import HEADER_SIZE
 
 #: In seconds. Grown buffers are given up after a whole such period without use for them.
 _REVIEW_INTERVAL: Final = 5.0
+#: In seconds. A reader that has fallen behind returns window this soon, however little it has read.
+_CREDIT_DELAY: Final = 1.0
 _HANGING_UP: Final = (errno.ECONNRESET, errno.EPIPE)
 
 
@@ -55,6 +57,8 @@ class StreamDriver(Traffic):
     ) -> None:
         super().__init__(qp, protocol)
         self._on_hello = on_hello
+        #: Whether this end has aborted the stream while it was alive.
+        self._was_aborted = False
 
         send_queue = SendQueue(qp)
         self.connection = Connection(qp, send_queue.reserve(qp.options.send_depth))
@@ -108,6 +112,18 @@ class StreamDriver(Traffic):
         self.protocol.send_eof()
         self.sender.flush()
 
+    def _credit_soon(self) -> None:
+        if not self.qp.state.ended:
+            self.qp.runtime.timers.call_later(_CREDIT_DELAY, self._send_credit)
+
+    def _send_credit(self) -> None:
+        self.is_credit_due = False
+        try:
+            self.protocol.return_window()
+            self.sender.flush()
+        except Exception as error:
+            self.qp.contain(error)
+
     def _on_growth(self) -> None:
         self.qp.runtime.timers.call_sooner(_REVIEW_INTERVAL, self._review)
 
@@ -126,6 +142,7 @@ class StreamDriver(Traffic):
         if state.ended:
             self._on_hello = None
             self.qp.runtime.timers.cancel(self._review)
+            self.qp.runtime.timers.cancel(self._send_credit)
             self.sender.discard()
             self.end_both_directions()
         if state.closed:
@@ -199,7 +216,11 @@ class StreamDriver(Traffic):
     def _loss(self, has_answered: bool) -> str | None:
         """Say why bytes that ``send`` took may have been dropped, if they may."""
         protocol, qp = self.protocol, self.qp
-        if protocol.has_delivered or (qp.state.closed and qp.cause is None):
+        if protocol.has_delivered:
+            return None
+        if self._was_aborted:
+            return "another task aborted the stream while it was closing"
+        if qp.state.closed and qp.cause is None:
             return None
         if not has_answered:
             return f"it took nothing for Options.close_timeout ({qp.options.close_timeout:g} s)"
@@ -209,6 +230,7 @@ class StreamDriver(Traffic):
         return qp.reason if protocol.unsent or was_cut_off else None
 
     def abort(self) -> None:
+        self._was_aborted |= not self.qp.state.ended
         try:
             # Bytes that were held back to share a message are as good as sent, so post them too.
             if self.protocol.unsent:

@@ -28,4 +28,5 @@ cdef class StreamProtocol:
     cdef _note_scale(self, int scale)
     cdef _receive_control(self, int kind, long long length)
     cpdef release_slot(self, int scale)
+    cpdef bint is_behind(self)
     cpdef note_read(self, long long count)

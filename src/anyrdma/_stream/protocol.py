@@ -284,6 +284,15 @@ class StreamProtocol:
         if self._owed_slots >= self._circulating >> 1:
             self.needs_flush = True
 
+    def is_behind(self) -> bool:
+        """Say whether so much is unread that the peer may be waiting for window."""
+        return self.buffered > self._own_window >> 1
+
+    def return_window(self) -> None:
+        """Have any window that is owed sent, however little it is."""
+        if self._owed_window:
+            self.send_control(CREDIT)
+
     def note_read(self, count: int) -> None:
         """Owe the peer the window for bytes that the program has taken."""
         self.buffered -= count

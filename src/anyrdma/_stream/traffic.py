@@ -54,6 +54,8 @@ class Traffic:
         self.output_ended = False
         #: Whether a call has raised because the stream is broken.
         self.has_reported = False
+        #: Whether ``_credit_soon`` has been called, and has yet to send.
+        self.is_credit_due = False
         self.sending = Guard("writing to")
         self._receiving = Guard("reading from")
         self._readable = Signal()
@@ -109,13 +111,23 @@ class Traffic:
 
     def read(self, most: int) -> bytes:
         data = self.receiver.read(most)
-        self._send_what_is_due()
+        self._after_read()
         return data
 
     def read_into(self, buffer: memoryview) -> int:
         count = self.receiver.read_into(buffer)
-        self._send_what_is_due()
+        self._after_read()
         return count
+
+    def _after_read(self) -> None:
+        self._send_what_is_due()
+        # A slow reader takes minutes to owe enough for a message, and would look frozen meanwhile.
+        if self.protocol.is_behind() and not self.is_credit_due:
+            self.is_credit_due = True
+            self._credit_soon()
+
+    def _credit_soon(self) -> None:
+        raise NotImplementedError
 
     def _send_what_is_due(self) -> None:
         if self.protocol.needs_flush:
