@@ -39,6 +39,28 @@ async def test_a_rank_that_finishes_first_leaves_its_messages_to_a_busy_one():
     assert got == [*range(20)] * 2
 
 
+@pytest.mark.parametrize("busy", [0, 1])
+async def test_a_rank_that_has_only_a_control_link_waits_for_a_busy_one_too(busy):
+    store, is_busy, left = Store(), threading.Event(), []
+
+    async def run(rank):
+        keywords = {"host": "127.0.0.1", "provider": "soft", "store": store}
+        options = None if rank == busy else Options(close_timeout=1)
+        async with open_group(rank, 2, options=options, **keywords):
+            if rank == busy:
+                is_busy.set()
+                # This blocks the event loop for longer than closing a stream would wait.
+                threading.Event().wait(1.5)
+            else:
+                await until(is_busy.is_set)
+        left.append(rank)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(anyio.to_thread.run_sync, anyio.run, run, busy)
+        tasks.start_soon(run, 1 - busy)
+    assert sorted(left) == [0, 1]
+
+
 async def test_leaving_does_not_wait_for_the_others_to_call(target):
     store, has_left, got = Store(), anyio.Event(), []
 

@@ -5,8 +5,9 @@ on what it hears, so news reaches all. Links for collectives, and the program's 
 they are first needed.
 
 Links for collectives are always read, so that no subgroup's unread messages hold up another's. What
-bounds them is the sender's credit. A rank that leaves says goodbye on each, and waits for the
-answer. By then the other end has seen all its messages, and has objected to any that it disputes.
+bounds them is the sender's credit. A rank that leaves says goodbye on those and on its control
+links, and waits for the answers. By then each other end has seen all its messages, and has objected
+to any that it disputes.
 """
 
 from __future__ import annotations
@@ -75,6 +76,7 @@ class Node:
         self._telling = 0
         #: The links for collectives that have not ended, and the rank at the other end of each.
         self._open_links: dict[Peer, int] = {}
+        self._open_control_links = set(meeting.links.values())
         #: While this rank is leaving: its goodbye, and the links on which that awaits an answer.
         self._goodbye: bytes | None = None
         self._unanswered: set[Peer] = set()
@@ -165,7 +167,7 @@ class Node:
         """Say goodbye, and wait for the answers, and until all that is to be told is on its way."""
         if self.failure is None:
             self._goodbye = wire.encode_goodbye(self.rank, goodbye)
-            self._unanswered.update(self._open_links)
+            self._unanswered.update(self._open_links, self._open_control_links)
             self.tell(self._all_links, self._goodbye)
         self.is_closed = True
         self.on_news()
@@ -245,8 +247,9 @@ class Node:
 
     async def _admit(self, link: Peer) -> None:
         size = len(self._addresses)
-        # Whatever else connects to this port is no rank, and no reason to fail.
-        with suppress(Exception), anyio.move_on_after(60):
+        # Whatever else connects to this port is no rank, and no reason to fail. There is no time
+        # limit: it has proven the secret, and either end may compute on its loop for long.
+        with suppress(Exception):
             notice = wire.decode_notice((await link.receive()).header)
             kind, rank = notice["kind"], int(notice["rank"])
             # A rank may already be trying to join the next group. Without an answer it tries again.
@@ -288,9 +291,10 @@ class Node:
             self.fail(
                 self.names.blame(rank, f"sent rank {self.names[self.rank]} nonsense: {error}")
             )
+        self._open_control_links.discard(link)
+        self._note_answer(link)
         if not is_control:
             del self._open_links[link]
-            self._note_answer(link)
             await self._note_if_gone(rank)
 
     def _note_answer(self, link: Peer) -> None:
@@ -322,8 +326,9 @@ class Node:
         elif notice["kind"] == "left":
             if (rank := int(notice["rank"])) not in self.departures:
                 self._on_goodbye(rank, wire.decode_goodbye(notice))
-            # If the group has broken, the news of that is the answer.
-            if link in self._open_links and self.failure is None:
+            # One that rank 0 only passes on needs no answer. If the group has broken, the news of
+            # that is the answer.
+            if rank == sender and self.failure is None:
                 self.tell([link], wire.encode_notice("farewell"))
 
     def _on_goodbye(self, rank: int, goodbye: Goodbye) -> None:

@@ -11,8 +11,8 @@ ignored. The first on a link says what the link is. These are the kinds, with th
   ``call me`` asks a higher rank for the latter.
 - ``failure`` breaks the group. A rank passes the first that it hears to all its links.
 - ``credit`` (bytes) says that steps of this cost have been taken.
-- ``left`` is a :class:`Goodbye`, which rank 0 passes on. On a link for collectives, ``farewell``
-  answers it, unless ``failure`` does.
+- ``left`` is a :class:`Goodbye`, which rank 0 passes on. Where it comes from the rank itself,
+  ``farewell`` answers it, unless ``failure`` does.
 
 Any other header is a :class:`Step` of a collective. Longer data is lent, as the offer's arrays.
 """
