@@ -15,7 +15,7 @@ from ..group import Group
 from . import _collectives as collectives
 from ._messages import Mailbox
 from ._runner import Runner
-from ._staging import checked
+from ._staging import checked, joined
 from ._work import NAME, Work
 
 #: PyTorch passes one tensor as a list of one.
@@ -146,9 +146,10 @@ class Calls:
         return self._start("scatter", [into], opts, collectives.scatter, into, blocks, _root(opts))
 
     def reduce_scatter(self, outputs: One, tensors: Sequence[Any], opts: Any = None) -> Work:
-        into, function = _one(outputs), collectives.reduce_scatter
-        blocks = _blocks(tensors)
-        return self._start("reduce_scatter", [into], opts, function, into, blocks, _op(opts))
+        into, blocks, op = _one(outputs), _blocks(tensors), _op(opts)
+        counts = [block.numel() for block in blocks]
+        whole, function = self._to_scatter(into, blocks, counts), collectives.reduce_scatter
+        return self._start("reduce_scatter", [into], opts, function, into, whole, counts, op)
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
@@ -156,9 +157,23 @@ class Calls:
     def reduce_scatter_single_coalesced(
         self, outputs: Many, tensors: Many, opts: Any = None
     ) -> Work:
-        into, function, op = _many(outputs), collectives.reduce_scatter_single, _op(opts)
-        calls = [(*pair, op) for pair in zip(into, _many(tensors), strict=True)]
+        into, function, op, calls = _many(outputs), collectives.reduce_scatter, _op(opts), []
+        for output, tensor in zip(into, _many(tensors), strict=True):
+            counts = [output.numel()] * len(self._runner.ranks)
+            calls.append((output, self._to_scatter(output, [tensor], counts), counts, op))
         return self._start("reduce_scatter", into, opts, collectives.each_of, function, calls)
+
+    def _to_scatter(self, output: Tensor, inputs: Many, counts: list[int]) -> Tensor:
+        """Copy the input during the call, as Gloo does, so that the program may reuse it."""
+        rank, size = self._runner.rank, len(self._runner.ranks)
+        if len(counts) != size:
+            raise ValueError(f"the input has {len(counts)} tensors, and the group {size} ranks")
+        if output.numel() != counts[rank] or any(each.dtype != output.dtype for each in inputs):
+            raise ValueError(
+                f"the output has {output.numel()} elements of {output.dtype}, and this rank's part "
+                f"of the input {counts[rank]} of {inputs[0].dtype}"
+            )
+        return joined(inputs)
 
     def alltoall(self, outputs: Many, tensors: Many, opts: Any = None) -> Work:
         into = _many(outputs)

@@ -90,27 +90,10 @@ async def scatter(group: Group, output: Tensor, inputs: Sequence[Tensor], root: 
     store(output, staged)
 
 
-async def reduce_scatter(group: Group, output: Tensor, inputs: Sequence[Tensor], op: str) -> None:
-    counts = [each.numel() for each in inputs]
-    await _reduce_scatter(group, output, inputs, counts, op)
-
-
-async def reduce_scatter_single(group: Group, output: Tensor, tensor: Tensor, op: str) -> None:
-    await _reduce_scatter(group, output, [tensor], [output.numel()] * group.size, op)
-
-
-async def _reduce_scatter(
-    group: Group, output: Tensor, inputs: Sequence[Tensor], counts: list[int], op: str
+async def reduce_scatter(
+    group: Group, output: Tensor, whole: Tensor, counts: list[int], op: str
 ) -> None:
-    if len(counts) != group.size:
-        raise ValueError(f"the input has {len(counts)} tensors, and the group {group.size} ranks")
-    if output.numel() != counts[group.rank] or any(t.dtype != output.dtype for t in inputs):
-        raise ValueError(
-            f"the output has {output.numel()} elements of {output.dtype}, and this rank's part of "
-            f"the input {counts[group.rank]} of {inputs[0].dtype}"
-        )
-    # The group works in place, and PyTorch's input must stay as it is.
-    whole = joined(inputs)
+    """``whole`` is a flat copy of the input, since the group works in place."""
     await group.reduce_scatter(flat(whole), op, counts=counts)
     store(output, whole.split(counts)[group.rank])
 

@@ -65,7 +65,9 @@ def flat(tensor: Tensor) -> Any:
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
     """Return a new flat tensor with all their elements."""
-    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+    parts = [tensor.detach().reshape(-1) for tensor in tensors]
+    # With an output given, the caller's autocast has no say in the dtype.
+    return torch.cat(parts, out=parts[0].new_empty(sum(map(len, parts))))
 
 
 def store(tensor: Tensor, result: Tensor) -> None:

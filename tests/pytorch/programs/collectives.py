@@ -63,6 +63,23 @@ def reductions(group, length, dtype, op):
     return total, at_root if dist.get_rank() == 1 else None, whole, part, blocks, block
 
 
+def scattering_of_reused_inputs(group):
+    whole, blocks = sample(SIZE * 7, dtype=torch.float16), samples(7, torch.float16)
+    parts = samples(7, torch.float16)[:2]
+    with torch.autocast("cpu"):
+        works = [dist.reduce_scatter_single(parts[0], whole, group=group, async_op=True)]
+    works.append(dist.reduce_scatter(parts[1], blocks, group=group, async_op=True))
+    for each in whole, *blocks:
+        each.zero_()
+    for work in works:
+        work.wait()
+    return parts
+
+
+def check_the_input_of_a_reduce_scatter_may_be_reused_at_once(gloo):
+    as_on_gloo(gloo, scattering_of_reused_inputs)
+
+
 def check_reducing_every_dtype_and_length(gloo):
     arithmetic = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
     bitwise = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
