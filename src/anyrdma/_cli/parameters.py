@@ -89,8 +89,7 @@ class SizeType(_ParamType):
 
     name = "size"
 
-    def __init__(self, least: int = 1, most: int = 2**31) -> None:
-        self.least = least
+    def __init__(self, most: int = 2**31) -> None:
         self.most = most
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
@@ -101,8 +100,8 @@ class SizeType(_ParamType):
         size = Fraction(match[1]) * _UNITS[match[2] or ""]
         if size.denominator != 1:
             self.fail(f"{value!r} is not a whole number of bytes", param, ctx)
-        if not self.least <= size <= self.most:
-            limits = f"{format_size(self.least)} to {format_size(self.most)}"
+        if not 1 <= size <= self.most:
+            limits = f"{format_size(1)} to {format_size(self.most)}"
             self.fail(f"{value!r} is not from {limits}", param, ctx)
         return int(size)
 

@@ -125,6 +125,11 @@ async def background_tasks() -> AsyncIterator[TaskGroup]:
         del failure  # Its traceback refers to this frame.
 
 
+def first_error(error: BaseException) -> BaseException:
+    """Return the first exception in a group, however deep, or else ``error`` itself."""
+    return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 async def close_all(resources: Iterable[Any]) -> None:
     """Close them all at once. One that loses data stops no other, and its error comes last."""
     losses: list[anyio.BrokenResourceError] = []

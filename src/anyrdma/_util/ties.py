@@ -95,8 +95,6 @@ def _clash(arrays: Arrays, keys: Mapping[int, Hashable]) -> tuple[int, int] | No
     extents = []
     for position in keys:
         buffer, spec = arrays.buffers[position], arrays.specs[position]
-        if not spec.nbytes:
-            continue
         if by_runs and (layout := _own_layout(spec, arrays.views.get(position))):
             starts = starts_in(layout, 0, spec.nbytes // layout.run, layout.run)
             extents += [(buffer.address + start, layout.run, position) for start in starts]

@@ -19,7 +19,7 @@ import anyio
 
 from .._util.layout import Arrays
 from .._util.patience import Countdown
-from .._util.scopes import open_task_group
+from .._util.scopes import first_error, open_task_group
 from .._util.signals import Signal
 from .._util.timers import Timers
 from ..transfer import DeclinedError, WithdrawnError
@@ -218,8 +218,7 @@ class Collective:
                 if not self.scope.cancel_called:
                     return
         except BaseException as error:
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
+            error = first_error(error)
             cancelled = isinstance(error, anyio.get_cancelled_exc_class())
             how = "was cancelled" if cancelled else f"raised {error!r}"
             node.fail(node.names.blame(node.rank, f"{how} in {_text(self.signature)}"))

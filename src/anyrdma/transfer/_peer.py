@@ -14,9 +14,9 @@ from anyio.lowlevel import checkpoint
 
 from .. import RdmaError
 from .._util.describing import describe
-from .._util.peer_log import PeerLog
+from .._util.peer_log import PeerLog, logger
 from .._util.scopes import open_task_group
-from ._loans.borrowing import Borrower, cost_of
+from ._loans.borrowing import Borrower
 from ._loans.calling import Caller
 from ._loans.lending import Lender
 from ._loans.session import DeclinedError, Session
@@ -27,8 +27,6 @@ from ._protocol.offers import MOST_ARRAYS, Role
 from ._protocol.wire import ProtocolError
 from ._publishing import Publications, encode_name
 from ._rails.rails import RailStatistics
-
-logger = logging.getLogger("anyrdma")
 
 _CHUNK = 1 << 20
 _NO_CREDIT = "earlier offers to be received"
@@ -153,7 +151,7 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
     def _on_fetch(self, number: int, data: bytes) -> None:
         offer = Offer(self, *self._borrower.open(number, data))
         offer._borrowed.handling = anyio.CancelScope()
-        self._session.rails.tasks.start_soon(self._answer_fetch, offer, cost_of(data))
+        self._session.rails.tasks.start_soon(self._answer_fetch, offer, wire.cost_of(data))
 
     async def _answer_fetch(self, offer: Offer, cost: int) -> None:
         name, table, reason = offer.header, self._publications, "the publication was closed"
@@ -265,8 +263,9 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             except BaseException:
                 self._living.cancel()
                 raise
-        loss, self._loss = self._loss, None
-        if loss is not None and self._is_owned and not self._session.has_reported:
+        loss = self._loss if self._has_unreported_loss else None
+        self._loss = None
+        if loss is not None:
             raise loss
 
     async def __aexit__(
@@ -352,7 +351,9 @@ class Peer(AsyncResource, anyio.TypedAttributeProvider):
             while True:
                 for kind, number, body in deframer.feed(await headers.stream.receive(_CHUNK)):
                     if kind not in self._handlers:
-                        raise ProtocolError("it greeted twice, or took memory to be shared")
+                        raise ProtocolError(
+                            "it greeted twice, or wrongly expects memory to be shared"
+                        )
                     self._handlers[kind](number, body)
                 headers.check_backlog()
         except anyio.EndOfStream:

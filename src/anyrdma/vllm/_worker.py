@@ -16,6 +16,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from .._util.loop_thread import Call, LoopThread
+from .._util.scopes import first_error
 from ..transfer import Agent, AgentStatistics, Future, Pinned, open_agent
 from ._borrowing import Borrower, Claim, Load
 from ._cache import Cache
@@ -62,8 +63,7 @@ async def _refuse(reason: str) -> None:
 
 
 def _reason_for(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     return str(error) or type(error).__name__
 
 

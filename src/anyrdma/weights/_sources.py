@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import random
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,14 +11,13 @@ from typing import Any, NamedTuple
 import anyio
 
 from .._util.interfaces import Host
+from .._util.peer_log import logger
 from .._util.scopes import open_task_group
 from .._util.signals import Signal
 from .._util.typed import unquoted
 from ..transfer import Agent, Peer
 from ._planning import Manifest, Need, Plan, plan
 from ._protocol import HOLDING, NEWS
-
-logger = logging.getLogger("anyrdma")
 
 #: In seconds. A version that is whole waits this long for the first news of the other sources.
 _GRACE = 0.5
@@ -192,7 +190,7 @@ class Sources:
         empty = [each for each in self.all if each.is_heard and not (each.latest or each.error)]
         for sources, what in (silent, "no answer from"), (empty, "nothing published at"):
             if sources:
-                self.awaited += f"; {what} {_some(list(map(str, sources)), ', ')}"
+                self.awaited += f"; {what} {_some(list(map(str, sources)))}"
         self.awaited += _losses([source for source in self.all if source.error is not None])
 
     async def _follow(self, source: Source, wish: Wish) -> None:
@@ -259,12 +257,12 @@ def _are_changing(sources: list[Source]) -> bool:
 
 def _losses(lost: list[Source]) -> str:
     reasons = [f"{source} ({source.error})" for source in lost]
-    return f"; lost or out of reach: {_some(reasons, ', ')}" if lost else ""
+    return f"; lost or out of reach: {_some(reasons)}" if lost else ""
 
 
-def _some(texts: list[str], separator: str) -> str:
+def _some(texts: list[str]) -> str:
     more = f" and {len(texts) - _SOURCES_SHOWN} more" if len(texts) > _SOURCES_SHOWN else ""
-    return separator.join(texts[:_SOURCES_SHOWN]) + more
+    return ", ".join(texts[:_SOURCES_SHOWN]) + more
 
 
 def _is_one_pair(sources: Any) -> bool:

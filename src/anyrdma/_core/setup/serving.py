@@ -13,7 +13,7 @@ from anyio import BrokenResourceError, EndOfStream
 from anyio.abc import AsyncResource, TaskGroup
 
 from ..._model.errors import WorkError
-from ..._util.scopes import open_task_group
+from ..._util.scopes import first_error, open_task_group
 from ..connections.queue_pair import ManagedQueuePair
 
 _Peer = TypeVar("_Peer", bound=AsyncResource)
@@ -56,7 +56,7 @@ async def run_handler(
         if (own := group.split(_ENDINGS)[1] if is_peers else group) is not None:
             raise own.exceptions[0]  # noqa: B904 (it keeps the cause that it has)
         if group.split(EndOfStream)[1] is not None:
-            log(INFO, "the handler of %r lost its peer: %s", peer, _first_of(group))
+            log(INFO, "the handler of %r lost its peer: %s", peer, first_error(group))
             return
         log(INFO, "the handler of %r reached the end of its stream", peer)
     try:
@@ -75,10 +75,6 @@ def _before_closing(error: BaseException) -> BaseException:
             return earlier
         earlier = earlier.__context__
     return error
-
-
-def _first_of(error: BaseException) -> BaseException:
-    return _first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _was_raised_by(

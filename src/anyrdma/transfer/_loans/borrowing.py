@@ -13,7 +13,7 @@ from ..._util.signals import Signal, WaitingLine
 from .._protocol import wire
 from .._protocol.offers import OfferBody, Role, decode_offer, is_loan, role_of
 from .._protocol.spans import Place, Span
-from .._protocol.wire import ProtocolError
+from .._protocol.wire import ProtocolError, cost_of
 from .session import Session
 
 #: Credit goes back in steps of this, which leaves the sender enough for the longest offer.
@@ -56,10 +56,6 @@ class Borrowed:
         if self.handling is not None and self.is_called:
             self.handling.cancel()
         self.changes.notify()
-
-
-def cost_of(offer: bytes) -> int:
-    return len(offer) + wire.OFFER_COST
 
 
 class _Want:

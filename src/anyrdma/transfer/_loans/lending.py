@@ -1,7 +1,8 @@
 """The sender's half: offering arrays, and granting their pieces as the peer asks for them.
 
 The task that called ``send`` does all the work of its loan, and it alone confirms the peer's
-"done". So a read can succeed only while the arrays are still lent, whatever became of its READs.
+"done". So a read over a rail can succeed only while the arrays are still lent, whatever became of
+its READs. ``copied.py`` has the reads that need no rail.
 
 A READ fetches whatever is at its address when it arrives. Once a loan has ended, its room in a slab
 goes to another loan and the program refills its arrays, so a late READ would fetch bytes that were
@@ -175,7 +176,7 @@ class Lender:
         """Post an offer, after any that are waiting for credit, and return its number."""
         body = encode_offer(offer)
         # If replies needed credit, two ends whose calls had used it up would wait for each other.
-        cost = 0 if offer.role is Role.REPLY else len(body) + wire.OFFER_COST
+        cost = 0 if offer.role is Role.REPLY else wire.cost_of(body)
         if cost and (self._waiting_for_credit or self._credit < cost):
             self._waiting_for_credit += 1
             try:

@@ -13,7 +13,7 @@ from ... import Access, MemoryRegion, RdmaError
 from ..._util.bounce import should_pin
 from ..._util.event_loop import Owner
 from ..._util.layout import Buffer
-from .._rails.devices import Device, close_all
+from .._rails.devices import Device, close_regions
 
 #: If one call has more small host arrays than this, they are left to be copied.
 _MOST_SMALL_ARRAYS = 256
@@ -57,7 +57,7 @@ async def let_go(pins: Iterable[Pin]) -> None:
             pin.release_buffer()
             unused += pin.regions.values()
     if unused:
-        await close_all(unused)
+        await close_regions(unused)
 
 
 class Pins:

@@ -1,7 +1,8 @@
 """One read: its pieces, and the tasks that fetch them.
 
 READs that complete do not show that the bytes are right, since the sender may have taken its arrays
-back meanwhile. So the reader says "done", and succeeds only once the sender has confirmed that.
+back meanwhile. So after READs the reader says "done", and succeeds only once the sender has
+confirmed that.
 """
 
 from __future__ import annotations

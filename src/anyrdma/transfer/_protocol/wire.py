@@ -90,6 +90,11 @@ class NicTerms(NamedTuple):
     is_spare: bool = False
 
 
+def cost_of(offer: bytes) -> int:
+    """Return the credit that an offer takes."""
+    return len(offer) + OFFER_COST
+
+
 def frame(kind: int, number: int, body: bytes = b"") -> bytes:
     return FRAME.pack(kind, len(body), number) + body
 

@@ -6,7 +6,6 @@ one carries arrays only while the others cannot, so what works without them neve
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 from anyio.abc import SocketAttribute
@@ -14,14 +13,13 @@ from anyio.abc import SocketAttribute
 from ... import RdmaStream, choose_provider
 from ..._util.interfaces import Host, is_loopback
 from ..._util.layout import Buffer
+from ..._util.peer_log import logger
 from ..._util.typed import variable
 from .._protocol.wire import MOST_NICS
 from .devices import Device, Devices
 from .joining import Route
 from .nearness import Nearness
 from .nics import SOFT, Nic, RailNames, active_nics, find_nics, nic_at, nic_of, rail_names
-
-logger = logging.getLogger("anyrdma")
 
 
 async def choose_nics(rails: RailNames, provider: str | None) -> NicChoice:

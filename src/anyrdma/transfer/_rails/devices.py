@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from typing import Final, NamedTuple
 
@@ -17,13 +17,15 @@ from .._protocol.wire import Network
 from .nics import SOFT, Nic
 
 _SLAB_SIZE: Final = 1 << 20
+#: How many slabs stay registered while nothing uses them.
+_IDLE_SLABS: Final = 4
 
 
 def lacks_memory(error: BaseException) -> bool:
     return isinstance(error, RdmaError) and error.errno in (errno.ENOMEM, errno.EPERM)
 
 
-async def close_all(regions: Iterable[MemoryRegion]) -> None:
+async def close_regions(regions: Iterable[MemoryRegion]) -> None:
     """Close every region, even in a task that asyncio's ``cancel`` keeps interrupting."""
     with anyio.CancelScope(shield=True):
         async with AsyncExitStack() as stack:
@@ -41,10 +43,6 @@ class Pool:
     """
 
     def __init__(self, domain: Domain, access: Access, reserve: MemoryRegion) -> None:
-        #: How many slabs stay registered while nothing uses them.
-        self.idle_slabs = 4
-        #: Hears of each registration that is refused, and so made up for by copying.
-        self.on_refusal: Callable[[RdmaError], None] = lambda error: None
         #: Whether any refusal is made up for, and not only those that are to be expected.
         self.is_lenient = False
         self._domain = domain
@@ -79,7 +77,6 @@ class Pool:
                 if not (size and isinstance(error, RdmaError) and self.copies_after(error)):
                     raise
                 self._is_short |= lacks_memory(error)
-                self.on_refusal(error)
                 return None
         finally:
             buffer.release()
@@ -117,9 +114,9 @@ class Pool:
 
     async def release(self, regions: list[MemoryRegion]) -> None:
         """Close ``regions``, and any slabs beyond the few that are worth keeping."""
-        if regions := regions + self._bounce.remove_idle(self.idle_slabs):
+        if regions := regions + self._bounce.remove_idle(_IDLE_SLABS):
             try:
-                await close_all(regions)
+                await close_regions(regions)
             finally:
                 self._held -= sum(self._sizes.pop(region) for region in regions)
 

@@ -28,7 +28,7 @@ from anyio.abc import TaskGroup
 
 from ... import Connection
 from ..._util.layout import Buffer
-from ..._util.peer_log import PeerLog
+from ..._util.peer_log import PeerLog, logger
 from ..._util.signals import Signal
 from .._protocol import wire
 from .._protocol.header_stream import HeaderStream
@@ -39,8 +39,6 @@ from .devices import Device, Devices
 from .joining import Route, join
 from .nearness import Nearness
 from .nics import SOFT
-
-logger = logging.getLogger("anyrdma")
 
 _MOST_FAILURES = 3
 #: In seconds. The pause before connecting again doubles with each failure after the first.
@@ -103,7 +101,7 @@ class Rail:
 
 
 class Rails:
-    """One peer's rails. The first two are set before anything arrives from it."""
+    """One peer's rails. ``tasks`` and ``on_fallback`` are set before anything arrives from it."""
 
     tasks: TaskGroup
     #: Hears why the spare is all that is left.

@@ -128,7 +128,7 @@ def _name(nonce: bytes) -> str:
 
 
 class Rings:
-    """One end's side of both. A ring's bytes are filled and freed in the same order.
+    """This end's view of the two rings. A ring's bytes are filled and freed in the same order.
 
     :param family: all those of the agent that are open
     """
