@@ -123,16 +123,28 @@ def test_a_close_that_is_not_awaited_outlasts_the_program(api):
 
 
 SENDER = """
-import asyncio, sys, {api} as api
+import asyncio, multiprocessing, sys, threading, {api} as api
+sync = open(0, closefd=False)
 async def main():
     _, writer = await api.open_connection("127.0.0.1", int(sys.argv[1]))
-    sys.stdin.readline()
+    sync.readline()
     for _ in range(100):
         writer.write(bytes(100))
         await writer.drain()
     {ending}
     print(flush=True)
     return writer
+def by_hand(main):
+    return asyncio.new_event_loop().run_until_complete(main)
+def then_failing(main):
+    sys.excepthook = lambda *_: None
+    return by_hand(main), 1 / 0
+def on_a_thread(main):
+    threading.Thread(target=(loop := asyncio.new_event_loop()).run_forever, daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(main, loop).result()
+def in_a_child(main):
+    (child := multiprocessing.get_context("fork").Process(target=by_hand, args=[main])).start()
+    child.join(), main.close()
 writer = {run}(main())
 """
 
@@ -142,7 +154,10 @@ writer = {run}(main())
     [
         ("asyncio.run", "writer.close()"),
         ("asyncio.run", "pass"),
-        ("asyncio.new_event_loop().run_until_complete", "writer.close()"),
+        ("by_hand", "writer.close()"),
+        ("then_failing", "writer.close()"),
+        ("on_a_thread", "writer.close()"),
+        ("in_a_child", "writer.close()"),
     ],
 )
 def test_a_busy_reader_gets_all_from_a_program_that_ends(api, run, ending):
@@ -161,9 +176,40 @@ def test_a_busy_reader_gets_all_from_a_program_that_ends(api, run, ending):
                     sender.wait(1.3)
                 with closing(writer):
                     assert await reader.read() == bytes(10_000)
-                assert await asyncio.to_thread(sender.wait, 30) == 0
+                assert await asyncio.to_thread(sender.wait, 30) == (run == "then_failing")
 
     asyncio.run(main())
+
+
+def test_a_generator_that_the_loops_end_closes_can_still_write(api, runner):
+    async def lines(port):
+        _, writer = await api.open_connection(HOST, port)
+        try:
+            yield
+        finally:
+            await asyncio.sleep(0)
+            writer.write(b"farewell")
+            writer.close()
+            await writer.wait_closed()
+
+    async def start(port):
+        await anext(generator := lines(port))
+        return generator
+
+    async def main():
+        accepted, factory = asyncio.Queue(), type(asyncio.get_running_loop())
+
+        def run(port):
+            with asyncio.Runner(loop_factory=factory) as other:
+                return other.run(start(port))
+
+        async with await api.start_server(lambda *e: accepted.put_nowait(e), HOST, 0) as server:
+            await asyncio.to_thread(run, server.sockets[0].getsockname()[1])
+            reader, writer = await accepted.get()
+            with closing(writer):
+                assert await reader.read() == b"farewell"
+
+    runner.run(main())
 
 
 def test_an_exception_leaves_a_servers_block_although_a_frozen_client_has_data_coming(monkeypatch):

@@ -170,19 +170,24 @@ def test_a_forked_child_is_refused_and_harms_nothing():
 
 
 @pytest.mark.host
-def test_a_thread_may_outlive_the_target_of_a_child_of_multiprocessing():
-    code = """
+@pytest.mark.parametrize("early", ["connect()", "None"])
+def test_a_thread_may_outlive_the_target_of_a_child_of_multiprocessing(early):
+    code = f"""
         import multiprocessing
         from concurrent.futures import ThreadPoolExecutor
 
+        def connect():
+            return transfer.open_blocking_agent(host, provider=provider).connect(host, agent.port)
+
         def child():
-            own = transfer.open_blocking_agent(host, provider=provider).connect(host, agent.port)
+            own = {early}
             transfer.open_blocking_agent(host, provider=provider)
             ThreadPoolExecutor().submit(int)
             threading.Thread(target=finish, args=[own]).start()
 
         def finish(own):
             threading.main_thread().join()
+            own = own or connect()
             for number in range(100):
                 own.send(bytes([number]))
 

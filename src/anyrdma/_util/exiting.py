@@ -2,49 +2,47 @@
 
 from __future__ import annotations
 
-import atexit
 import sys
 import threading
 from collections.abc import Callable
-from multiprocessing.util import Finalize
+from multiprocessing.util import Finalize, is_exiting
 
 
 class _Closer(threading.Thread):
     """Python waits for it as for the program's threads, but closers do not wait for each other."""
 
 
-def call_at_exit(close: Callable[[bool], None]) -> Callable[[], None]:
-    """Have ``close`` told whether an exception has ended the program. Return what cancels that."""
+def call_at_childs_end(close: Callable[[], None]) -> Callable[[], None]:
+    """Stand in for ``atexit``, which a forked child of multiprocessing skips. Return a canceller.
 
-    def at_exit() -> None:
-        close(_has_failed())
+    Older Pythons run such a child's finalizers first, and wait for its threads only then.
+    """
 
     def after_threads() -> None:
         threading.main_thread().join()
         while thread := _other_thread():
             thread.join()
-        close(False)
+        close()
 
-    def at_childs_end() -> None:
-        # Older Pythons run a child's finalizers first, and wait for its threads only then.
-        if _has_failed() or _other_thread() is None:
-            at_exit()
+    def finalize() -> None:
+        if exit_error() is not None or _other_thread() is None:
+            close()
         else:
-            _Closer(target=after_threads, name="anyrdma closer").start()
+            closer.start()
 
-    def cancel() -> None:
-        atexit.unregister(at_exit)
-        finalizer.cancel()
-
-    atexit.register(at_exit)
-    # multiprocessing ends a forked child without those handlers, but with its own.
-    finalizer = Finalize(None, at_childs_end, exitpriority=0)
-    return cancel
+    closer = _Closer(target=after_threads, name="anyrdma closer", daemon=False)
+    if is_exiting() and threading.current_thread() is not threading.main_thread():
+        # The finalizers have run already.
+        closer.start()
+        return lambda: None
+    return Finalize(None, finalize, exitpriority=0).cancel
 
 
-def _has_failed() -> bool:
-    is_raising = not isinstance(sys.exception(), SystemExit | None)
-    return is_raising or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
+def exit_error() -> BaseException | None:
+    """Return the exception that is ending the program, unless it is an ordinary exit."""
+    if not isinstance(error := sys.exception(), SystemExit | None):
+        return error
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _other_thread() -> threading.Thread | None:

@@ -11,6 +11,7 @@ the locks that ``concurrent.futures`` takes, see :meth:`LoopThread.wait`.
 from __future__ import annotations
 
 import asyncio
+import atexit
 import concurrent.futures
 import contextvars
 import math
@@ -25,7 +26,7 @@ from typing import Any, Generic, TypeVar
 
 import anyio
 
-from .exiting import call_at_exit
+from .exiting import call_at_childs_end, exit_error
 from .fields import plain
 from .scopes import background_tasks
 
@@ -322,7 +323,7 @@ class LoopThread(Generic[_T]):
         #: Those that have been submitted, and have yet to end.
         self.calls: set[Call[Any]] = set()
         self.is_exiting = False
-        self._cancel_exit: Callable[[], None] = lambda: None
+        self._cancel_finalizer: Callable[[], None] = lambda: None
         #: Whether it is too late to start a task, and whether every task has ended.
         self.has_stopped = self.has_ended = False
         #: The future whose locks the loop's thread is taking.
@@ -342,7 +343,8 @@ class LoopThread(Generic[_T]):
         self._thread.start()
         try:
             _hasten(lambda: None, self._opened.wait)
-            self._cancel_exit = call_at_exit(self._close_at_exit)
+            atexit.register(self._close_at_exit)
+            self._cancel_finalizer = call_at_childs_end(self._close_at_exit)
         except BaseException:
             self.close(abort=True)
             raise
@@ -447,8 +449,8 @@ class LoopThread(Generic[_T]):
         if not self._is_joined:
             self._is_joined = True
             self._thread.join()
-        cancel_exit, self._cancel_exit = self._cancel_exit, lambda: None
-        cancel_exit()
+        atexit.unregister(self._close_at_exit)
+        self._cancel_finalizer()
         error, self._error = self._error, None
         if error is not None:
             raise error
@@ -457,7 +459,7 @@ class LoopThread(Generic[_T]):
         self._is_closing = True
         self.call_soon(lambda: self._abort.cancel() if abort else self._stop.set())
 
-    def _close_at_exit(self, has_failed: bool) -> None:
+    def _close_at_exit(self) -> None:
         self.is_exiting = True
         # A program that an exception has ended must not look to its peers as if it had finished.
-        self.close(abort=has_failed)
+        self.close(abort=exit_error() is not None)

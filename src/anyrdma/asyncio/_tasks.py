@@ -9,14 +9,21 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import os
 import sys
+import threading
 import types
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
+from .._util.exiting import call_at_childs_end, exit_error
+
 #: More than the number of times that any of our tasks waits while it unwinds.
 _MOST_WAITS = 32
+#: In seconds. At the program's end, another thread's loop is given up if it is blocked this long.
+_BLOCKED = 10.0
 
 
 class _HiddenTasks:
@@ -27,6 +34,8 @@ class _HiddenTasks:
         #: The tasks of connections, each with what closes it as a kernel would at an exit.
         self.lingering: dict[asyncio.Task[Any], Callable[[], None]] = {}
         self._loop = loop
+        self._process = os.getpid()
+        self._cancel_finalizer = call_at_childs_end(self.end_at_exit)
         # Its first step makes it known to the loop, which holds it only weakly.
         self._guard = self._end_at_shutdown()
         with suppress(StopIteration):
@@ -39,6 +48,13 @@ class _HiddenTasks:
     async def _end_at_shutdown(self) -> AsyncGenerator[None, None]:
         with suppress(GeneratorExit):
             yield
+        if self.running and (own := asyncio.current_task()):
+            # The loop is closing the program's generators too, in like tasks, and those may write.
+            kind = type(own.get_coro())
+            if others := {task for task in asyncio.all_tasks() if type(task.get_coro()) is kind} - {
+                own
+            }:
+                await asyncio.wait(others)
         await self.end()
 
     async def end(self) -> None:
@@ -54,10 +70,25 @@ class _HiddenTasks:
                     task.cancel()
                 await asyncio.wait(self.running)
             _by_loop.pop(self._loop, None)
+            self._cancel_finalizer()
+
+    def end_at_exit(self) -> None:
+        """Close the connections of a loop that the program has not shut down."""
+        loop = self._loop
+        has_data = self.lingering and not isinstance(exit_error(), KeyboardInterrupt)
+        if not loop.is_running():
+            if has_data and not loop.is_closed():
+                finish(loop)
+            self.abandon()
+        elif has_data and self._process == os.getpid():
+            ending = asyncio.run_coroutine_threadsafe(self.end(), loop)
+            while not wait([ending], 0.1).done and _is_turning(loop):
+                pass
 
     def abandon(self) -> None:
         """Unwind the tasks without their loop, which frees their ports and descriptors."""
         tasks, self.running, self.lingering = self.running, set(), {}
+        self._cancel_finalizer()
         # Whatever needs the loop fails here, and there is nobody left to tell.
         for task in tasks:
             cast(Any, task)._log_destroy_pending = False
@@ -93,12 +124,18 @@ def finish(loop: asyncio.AbstractEventLoop) -> None:
 
 
 @atexit.register
-def _end_stopped_loops() -> None:
-    for loop, tasks in list(_by_loop.items()):
-        if not loop.is_running():
-            if tasks.lingering and not loop.is_closed() and not hasattr(sys, "last_value"):
-                finish(loop)
-            tasks.abandon()
+def _end_loops() -> None:
+    for tasks in list(_by_loop.values()):
+        tasks.end_at_exit()
+
+
+def _is_turning(loop: asyncio.AbstractEventLoop) -> bool:
+    turned = threading.Event()
+    try:
+        loop.call_soon_threadsafe(turned.set)
+    except RuntimeError:  # Its thread has closed it.
+        return False
+    return turned.wait(_BLOCKED)
 
 
 def _hidden_task(

@@ -91,6 +91,8 @@ class Transport(transports._FlowControlMixin):
         self._written_in_upgrade: list[bytes] = []
 
         self._closing = False
+        #: Whether the loop's end has closed it, which the program cannot know.
+        self._is_closed_by_exit = False
         #: Whether it has been aborted or has failed.
         self._aborted = False
         #: Whether the peer is to see a reset, and not an end of file.
@@ -245,6 +247,7 @@ class Transport(transports._FlowControlMixin):
         # While ``drain`` would wait, the program knows that not all of its data has been taken.
         if self._protocol_paused and not self._closing:
             self._fail(ConnectionAbortedError("the event loop is shutting down"))
+        self._is_closed_by_exit = not self._closing
         self.close()
 
     def abort(self) -> None:
@@ -413,6 +416,9 @@ class Transport(transports._FlowControlMixin):
             # A socket would be closed by now, so ``drain`` must not say that this was sent.
             if not (self._aborted or self._lost):
                 self._loop.call_soon(self._lose)
+            if self._is_closed_by_exit:
+                self._is_closed_by_exit = False
+                logger.warning("%r drops what is written after its event loop's shutdown", self)
         elif self._upgrade is not None:
             self._written_in_upgrade.append(data)
         elif _get_running_loop() is None:
@@ -511,21 +517,26 @@ class Transport(transports._FlowControlMixin):
         try:
             await self._raw.send(data)
         except BrokenResourceError as error:
-            is_first = not (self._has_written_to_closed_peer or self._protocol_paused)
-            if is_first and isinstance(error.__cause__, BrokenPipeError) and not self._closing:
-                # TCP takes one such write too. An error would hide the input that is yet unread.
-                self._has_written_to_closed_peer = True
-            else:
-                # What the peer sent before it closed is here already, and often says why it did.
-                while self.is_reading() and self._reader is not None and not self._reader.done():
-                    self._wake.clear()
-                    await self._wake.wait()
+            if not await self._takes_write_after(error):
                 raise
         if not self._abort_scope.cancel_called:
             self._unsent_size -= len(data)
             if self._protocol_paused and self._unsent_size <= self._low:
                 self._protocol_paused = False
                 self._call("resume_writing")
+
+    async def _takes_write_after(self, error: BrokenResourceError) -> bool:
+        """Say whether to drop a write that has failed, as TCP does the first to a closed peer."""
+        is_first = not (self._has_written_to_closed_peer or self._protocol_paused or self._closing)
+        self._has_written_to_closed_peer = True
+        assert self._reader is not None
+        # What the peer sent before it closed is here already, and often says why it did.
+        while self.is_reading() and not self._reader.done():
+            self._wake.clear()
+            await self._wake.wait()
+        # An error would hide the input that is still paused, or in a StreamReader's buffer.
+        hides = not self._reader.done() or isinstance(self._protocol, asyncio.StreamReaderProtocol)
+        return hides and is_first and isinstance(error.__cause__, BrokenPipeError)
 
 
 def _copy(data: _Data) -> bytes:
