@@ -31,6 +31,9 @@ async def main():
         writer.close()
         await writer.wait_closed()
 
+async def start_a_process():
+    print(await (await asyncio.create_subprocess_exec("true")).wait())
+
 def run():
     asyncio.run(main())
 
@@ -97,6 +100,7 @@ def test_every_way_to_get_a_loop_gets_ours_without_a_warning(python, monkeypatch
         "on(asyncio.get_event_loop())",
         "asyncio.set_event_loop_policy(asyncio.DefaultEventLoopPolicy()); run()",
         "import uvloop; uvloop.install(); run()",
+        "import uvloop; uvloop.install(); asyncio.run(start_a_process())",
         "in_child('fork')",
     ],
 )

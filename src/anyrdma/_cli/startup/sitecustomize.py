@@ -49,7 +49,12 @@ def change_asyncio(asyncio: "ModuleType") -> None:
 def change_uvloop(uvloop: "ModuleType") -> None:
     # uvloop would keep the listed ports on TCP. All its ways to make a loop look up this name.
     if "Loop" in vars(uvloop):
-        vars(uvloop)["Loop"] = __import__("asyncio").SelectorEventLoop
+        asyncio = __import__("asyncio")
+        vars(uvloop)["Loop"] = asyncio.SelectorEventLoop
+        if sys.version_info < (3, 14):
+            # asyncio's loop starts no subprocess unless the policy has this, which uvloop's lacks.
+            watcher = asyncio.DefaultEventLoopPolicy().get_child_watcher
+            uvloop.EventLoopPolicy.get_child_watcher = staticmethod(watcher)
 
 
 CHANGES = {"asyncio": change_asyncio, "uvloop": change_uvloop}
