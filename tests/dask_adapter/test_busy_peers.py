@@ -138,16 +138,20 @@ async def test_closing_returns_while_the_peer_is_busy_and_loses_nothing(address)
 
 
 @pytest.mark.parametrize("lengths", [[100], MANY], ids=["one", "many"])
-async def test_nothing_is_lost_if_the_loop_ends_after_closing(address, lengths):
+@pytest.mark.parametrize("ending", ["close", "abort", None])
+async def test_nothing_is_lost_if_the_loop_ends(address, lengths, ending):
     async def talk(peer):
         comm = await connect(peer.address, timeout=120)
         await peer.stands_still()
         for length in lengths:
             await comm.write(bytes(length))
-        await comm.close()
+        if ending == "close":
+            await comm.close()
         waker = asyncio.create_task(wake_when_cancelled(peer))
         await asyncio.sleep(0)
-        return waker
+        if ending == "abort":
+            comm.abort()
+        return comm, waker
 
     async def wake_when_cancelled(peer):
         try:
@@ -157,5 +161,7 @@ async def test_nothing_is_lost_if_the_loop_ends_after_closing(address, lengths):
             peer.resume()
 
     with busy_peer(address, "after") as peer:
-        await asyncio.to_thread(asyncio.run, talk(peer))
+        comm, _ = await asyncio.to_thread(asyncio.run, talk(peer))
+        with suppress(RuntimeError):  # Tornado's stream needs the loop, which has closed.
+            comm.abort()
         assert await peer.lengths() == lengths

@@ -198,13 +198,18 @@ class FrameStream:
     async def _run(self) -> None:
         reason = "the event loop is shutting down"
         try:
-            with self._running:
-                async with anyio.create_task_group() as tasks:
-                    reason = await self._read(tasks)
-                    tasks.cancel_scope.cancel()
+            # The close is graceful even after abort(), and at the loop's end, since Dask counts on
+            # what it has written to arrive, as with TCP.
+            try:
+                with self._running:
+                    async with anyio.create_task_group() as tasks:
+                        reason = await self._read(tasks)
+                        tasks.cancel_scope.cancel()
+            except asyncio.CancelledError:
+                self._end(reason)
+                await self._close_at_shutdown()
+                raise
             self._end(reason)
-            # The close is graceful even after abort(), since Dask counts on what it has written to
-            # arrive, as with TCP.
             await self._flush()
             await self._stream.aclose()
         except BrokenResourceError as error:
@@ -227,13 +232,16 @@ class FrameStream:
                 self._warn_of_loss()
                 await anyio.aclose_forcefully(self._stream)
         except asyncio.CancelledError:
-            with anyio.move_on_after(SHUTDOWN_TIMEOUT) as waiting:
-                await self._stream.aclose()
-            if waiting.cancelled_caught:
-                self._warn_of_loss()
+            await self._close_at_shutdown()
             raise
         finally:
             self._shared.flushing.discard(self._task)
+
+    async def _close_at_shutdown(self) -> None:
+        with anyio.move_on_after(SHUTDOWN_TIMEOUT) as waiting:
+            await self._stream.aclose()
+        if waiting.cancelled_caught:
+            self._warn_of_loss()
 
     def _warn_of_loss(self) -> None:
         logger.warning("gave up on %r, which has not taken the last messages", self._stream)

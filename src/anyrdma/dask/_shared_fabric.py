@@ -33,6 +33,7 @@ class SharedFabric(BackgroundFabric):
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._users = 0
+        self._tasks: set[asyncio.Task[None]] = set()
         #: The tasks of closed comms that still have data to send.
         self.flushing: set[asyncio.Task[None]] = set()
         #: The tasks of stopped listeners that still have their ports.
@@ -50,13 +51,15 @@ class SharedFabric(BackgroundFabric):
         try:
             await super()._keep_open()
         finally:
-            if self.flushing:  # The loop is ending, and they limit their own time.
+            # The loop is ending. A comm's task that is cancelled closes it, in a limited time.
+            if closing := self.flushing | {task for task in self._tasks if task.cancelling()}:
                 with anyio.CancelScope(shield=True):
-                    await asyncio.wait(self.flushing)
+                    await asyncio.wait(closing)
 
     def spawn(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
         self.__enter__()
-        task = spawn(work, name)
+        self._tasks.add(task := spawn(work, name))
+        task.add_done_callback(self._tasks.discard)
         task.add_done_callback(self.__exit__)
         return task
 
