@@ -117,6 +117,16 @@ async def test_a_region_keeps_its_memory_and_refuses_work_once_the_tensor_has_le
     assert_as_new(tensor)
 
 
+async def test_a_region_keeps_shared_memory_that_its_tensor_has_left():
+    model = torch.nn.Linear(512, 512, bias=False).share_memory()
+    torch.nn.init.ones_(model.weight)
+    async with connection_pair() as (near, far):
+        region = await far.register(model.weight, BOTH)
+        model.half()
+        await near.read_into(copy := torch.zeros(512, 512), region.remote)
+    assert (copy == 1).all()
+
+
 async def test_a_stream_keeps_its_bytes_from_a_tensor_that_has_moved(change):
     tensor = torch.zeros(1)
     async with stream_pair() as (near, far):

@@ -85,11 +85,13 @@ class _Allocation:
 class Hold:
     """The memory that ``storage`` has now stays allocated for as long as this lives."""
 
-    __slots__ = ("_allocation",)
+    __slots__ = ("_allocation", "_storage")
 
     def __init__(self, storage: Any) -> None:
         self._allocation: _Allocation | None = None
-        # Shared memory never moves, and PyTorch would no longer know it for shared.
+        # Shared memory never moves, so this is enough for it. After changing places, PyTorch would
+        # no longer know it for shared.
+        self._storage = storage
         if not storage.nbytes() or (storage.is_shared() and not storage.is_cuda):
             return
         with _lock:
