@@ -225,10 +225,24 @@ async def test_records_that_numpy_did_not_describe_are_not_taken_for_numbers():
     assert (copy.dtype, copy.tobytes()) == ("V8", source.tobytes())
 
 
+async def test_numpys_numbers_in_nested_state_are_plain_values():
+    def state(value):
+        group = {"lr": numpy.cos(value), "step": numpy.int32(value), "name": numpy.str_(value)}
+        return {"state": {0: numpy.full(2, value)}, "param_groups": [group]}
+
+    async with open_ends(soft_target()) as ends:
+        await ends.move(state(1), copy := state(0))
+    assert copy["param_groups"] == state(1)["param_groups"]
+    assert copy["state"][0].tolist() == [1, 1]
+
+
 async def test_what_a_transfer_would_spoil_is_refused():
     async with open_ends(soft_target()) as ends:
         with pytest.raises(ValueError, match="mask, which would be lost"):
             await ends.sender.send(b"", numpy.ma.array([1, 2], mask=[0, 1]))
+        records = numpy.zeros(2, [("x", "f4"), ("y", "f4"), ("z", "f4")])
+        with pytest.raises(ValueError, match="only some of its records' fields"):
+            await ends.sender.send(b"", records[["x", "z"]])
         async with ends.offered(JaxArray(noise(8))) as (offer, _):
             with pytest.raises(ValueError, match="read-only"):
                 await offer.read_into(JaxArray(numpy.zeros(8, "u1")))

@@ -15,7 +15,7 @@ from typing import Any, Self, TypeAlias, final
 from .buffers import flat_view, is_numpys
 from .layout import Arrays, Buffer, Spec, Structure, label
 from .pages import ByteRanges, Paging, Slices, page_numbers
-from .tensors import find_tensor, is_tensor, view_at
+from .tensors import find_tensor, is_tensor, use_a_copy, view_at
 from .trees import DEEPEST, SCALARS, Path, name_of
 from .views import View, is_c_order, reach_of
 
@@ -185,6 +185,9 @@ def _walk(value: Any, path: Path, pages: Paging | None, leaves: list[_Leaf]) -> 
     if kind is _Kind.SCALAR:
         return value
     if kind is _Kind.ARRAY:
+        # A schedule that uses NumPy leaves such a number in an optimizer's state.
+        if pages is None and _is_numpy_scalar(value) and isinstance(item := value.item(), SCALARS):
+            return item
         leaves.append((name_of(path), value, pages))
         return ...
     if len(path) >= DEEPEST:
@@ -196,6 +199,11 @@ def _walk(value: Any, path: Path, pages: Paging | None, leaves: list[_Leaf]) -> 
         }
     children = [_walk(child, (*path, key), pages, leaves) for key, child in enumerate(value)]
     return tuple(children) if isinstance(value, tuple) else children
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    is_scalar = is_numpys(value.__class__) and isinstance(value, sys.modules["numpy"].generic)
+    return is_scalar and value.dtype.kind in "biufcU"
 
 
 def _key(key: Any, path: Path) -> Any:
@@ -217,6 +225,8 @@ def _add(arrays: Arrays, name: str | None, value: Any) -> None:
         own_dtype, is_c = value.dtype, value.flags.c_contiguous
         dtype, shape, itemsize = _numpy_name(own_dtype), value.shape, value.itemsize
         nbytes = value.nbytes
+        if own_dtype.names is not None:
+            _check_whole_records(value)
         if is_c or own_dtype.hasobject:
             # This is what flat_view comes to for most arrays, of which a call may have thousands.
             is_plain = own_dtype.kind in "biufc" and own_dtype.isbuiltin == 1
@@ -252,6 +262,14 @@ def _add(arrays: Arrays, name: str | None, value: Any) -> None:
     fields, specs = (name, dtype, shape, nbytes, itemsize, order), arrays.specs
     repeats = bool(specs) and fields == specs[-1]
     specs.append(specs[-1] if repeats else tuple.__new__(Spec, fields))
+
+
+def _check_whole_records(records: Any) -> None:
+    """A view of some fields still spans the others, which would be sent or overwritten too."""
+    own, whole = records.dtype, getattr(records.base, "dtype", records.dtype)
+    if own.itemsize == whole.itemsize and {*own.names} < {*(whole.names or ())}:
+        remedy = use_a_copy("numpy.lib.recfunctions.repack_fields(array)")
+        raise ValueError(f"the array has only some of its records' fields; {remedy}")
 
 
 def _typed_view(value: Any) -> memoryview:
