@@ -103,6 +103,16 @@ async def test_pull_gives_an_older_version_its_own_names_and_dtypes(cluster):
     assert got["x"].dtype == "f4"
 
 
+@pytest.mark.parametrize("size", [2, 3])
+async def test_a_replica_that_lags_has_no_say_in_the_dtypes_and_shapes_of_a_pull(cluster, size):
+    async with cluster(2) as ((trainer, replica), subscribe), subscribe() as subscriber:
+        await replica.publish({"w": np.zeros(2, "f8")}, 1)
+        await trainer.publish(new := {"w": np.full(size, 7, "i4")}, 2)
+        got = await finish(subscriber.pull(1, like="numpy"), {})
+    assert same(got, new)
+    assert got["w"].dtype == "i4"
+
+
 @pytest.mark.parametrize("size", [4, 5])
 async def test_a_pull_that_is_overtaken_before_it_yields_takes_the_new_names_and_shapes(
     cluster, monkeypatch, size

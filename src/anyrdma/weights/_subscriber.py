@@ -19,7 +19,7 @@ from .._util.scopes import scope
 from .._util.ties import repeats_in
 from .._util.views import overlaps_itself
 from ..transfer import Agent, AgentStatistics
-from ._planning import Need
+from ._planning import Manifest, Need
 from ._protocol import open_own_agent
 from ._publisher import checked_version
 from ._pulling import Pull
@@ -221,7 +221,7 @@ def _needs_of(shards: Shards) -> tuple[list[Need], dict[int, int]]:
 def _whole_needs(
     sources: Sources, names: list[str] | None, version: int | None
 ) -> list[Need] | None:
-    """A source that lacks the version is taken to have the names of its latest."""
+    """A source that lacks the version adds the names of its latest, but no dtype or shape."""
     held = [
         each.latest if version is None else each.versions.get(version, each.latest)
         for each in sources.all
@@ -229,6 +229,16 @@ def _whole_needs(
     manifests = [manifest for manifest in held if manifest is not None]
     if names is None and len(manifests) < len(held):
         return None
+    own = [each.versions[version] for each in sources.all if version in each.versions]
+    widest = _widest(manifests) | _widest(own)
+    boxes = widest if names is None else {name: widest.get(name, _UNKNOWN) for name in names}
+    return [
+        Need((name,), box._replace(start=(0,) * len(box.whole), size=box.whole))
+        for name, box in boxes.items()
+    ]
+
+
+def _widest(manifests: list[Manifest]) -> dict[str, Box]:
     widest: dict[str, Box] = {}
     # Sources with more names come first, so that the order is the model's own.
     for manifest in sorted(manifests, key=lambda each: -len(each.numbers)):
@@ -236,11 +246,7 @@ def _whole_needs(
             box = manifest.boxes[number]
             if name not in widest or box.itemsize > widest[name].itemsize:
                 widest[name] = box
-    boxes = widest if names is None else {name: widest.get(name, _UNKNOWN) for name in names}
-    return [
-        Need((name,), box._replace(start=(0,) * len(box.whole), size=box.whole))
-        for name, box in boxes.items()
-    ]
+    return widest
 
 
 async def _fill_aside(pull: Pull, wish: Wish, shards: Shards, positions: dict[int, int]) -> int:
