@@ -61,6 +61,31 @@ async def test_a_rank_that_has_only_a_control_link_waits_for_a_busy_one_too(busy
     assert sorted(left) == [0, 1]
 
 
+async def test_rank_0_passes_no_goodbye_to_a_busy_rank_once_it_has_said_its_own():
+    store, is_busy, left = Store(), threading.Event(), []
+
+    async def run(rank):
+        keywords = {"host": "127.0.0.1", "provider": "soft", "store": store}
+        options = None if rank else Options(close_timeout=1)
+        async with open_group(rank, 3, options=options, **keywords) as group:
+            if rank == 1:
+                joined.set()
+                assert is_busy.wait(30)
+            elif rank == 2:
+                await until(lambda: group._node.departures and not group._node._telling)
+                is_busy.set()
+                threading.Event().wait(2.5)
+            else:
+                await until(joined.is_set)
+        left.append(rank)
+
+    joined = threading.Event()
+    async with anyio.create_task_group() as tasks:
+        for rank in range(3):
+            tasks.start_soon(anyio.to_thread.run_sync, anyio.run, run, rank)
+    assert sorted(left) == [0, 1, 2]
+
+
 async def test_leaving_does_not_wait_for_the_others_to_call(target):
     store, has_left, got = Store(), anyio.Event(), []
 

@@ -335,7 +335,8 @@ class Node:
         if not 0 <= rank < len(self._addresses):
             raise ValueError(f"there is no rank {rank}")
         self.departures[rank] = goodbye
-        if self.rank == 0:
+        # Once rank 0 has said goodbye itself, it would not wait for a busy rank to take this.
+        if self.rank == 0 and not self.is_closed:
             others = [link for each, link in self._control.items() if each not in self.departures]
             self.tell(others, wire.encode_goodbye(rank, goodbye))
         if goodbye.last is not None:
