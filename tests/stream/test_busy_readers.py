@@ -143,10 +143,12 @@ def test_a_close_with_nothing_to_deliver_is_brief_and_raises_nothing(target):
         assert send_and_close(target, reader, "stream", [], busy_for=300) < 30
 
 
-def test_closing_raises_if_another_task_aborts_the_stream_meanwhile(target):
+@pytest.mark.parametrize("what", ["stream", "connection"])
+def test_closing_raises_if_another_task_aborts_the_stream_meanwhile(target, what):
     async def abort(stream):
         await anyio.wait_all_tasks_blocked()
-        await anyio.aclose_forcefully(stream)
+        connection = stream.extra(anyrdma.RdmaAttribute.connection)
+        await anyio.aclose_forcefully(stream if what == "stream" else connection)
 
     async def main():
         async with anyrdma.open_fabric(target.provider) as fabric:

@@ -1,5 +1,6 @@
 """Accepting, iterating and serving."""
 
+import asyncio
 import logging
 import ssl
 
@@ -114,6 +115,26 @@ async def test_serve_closes_a_stream_gracefully_after_its_handler(target):
         tasks.start_soon(listener.serve, handler)
         assert await receive_all(await fabric.connect(target.host, port)) == b"reply"
         await listener.aclose()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_handler_that_awaits_a_cancelled_future_ends_only_its_stream(target, caplog):
+    async def handler(stream):
+        if await stream.receive() == b"stray":
+            (future := asyncio.get_running_loop().create_future()).cancel()
+            await future
+        await stream.send(b"reply")
+
+    async with listening(target) as (fabric, listener, port), anyio.create_task_group() as tasks:
+        tasks.start_soon(listener.serve, handler)
+        healthy, stray = [await fabric.connect(target.host, port) for _ in range(2)]
+        await stray.send(b"stray")
+        with pytest.raises(BrokenResourceError):
+            await stray.receive()
+        await healthy.send(b"fine")
+        assert await receive_all(healthy) == b"reply"
+        await listener.aclose()
+    assert "awaited something that was cancelled" in caplog.text
 
 
 async def test_serve_returns_once_the_listener_is_closed_and_its_handlers_are_done(target):

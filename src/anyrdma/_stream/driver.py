@@ -57,8 +57,8 @@ class StreamDriver(Traffic):
     ) -> None:
         super().__init__(qp, protocol)
         self._on_hello = on_hello
-        #: Whether this end has aborted the stream while it was alive.
-        self._was_aborted = False
+        #: Whether the queue pair was closed at this end, and did not fail first. None until either.
+        self._was_aborted: bool | None = None
 
         send_queue = SendQueue(qp)
         self.connection = Connection(qp, send_queue.reserve(qp.options.send_depth))
@@ -139,6 +139,8 @@ class StreamDriver(Traffic):
             self.qp.contain(error)
 
     def _on_state(self, state: State) -> None:
+        if self._was_aborted is None and (state.closed or state.ended):
+            self._was_aborted = state.closed
         if state.ended:
             self._on_hello = None
             self.qp.runtime.timers.cancel(self._review)
@@ -220,8 +222,6 @@ class StreamDriver(Traffic):
             return None
         if self._was_aborted:
             return "another task aborted the stream while it was closing"
-        if qp.state.closed and qp.cause is None:
-            return None
         if not has_answered:
             return f"it took nothing for Options.close_timeout ({qp.options.close_timeout:g} s)"
         # One that read it all and then hung up has confirmed nothing either, and is no loss.
@@ -230,7 +230,6 @@ class StreamDriver(Traffic):
         return qp.reason if protocol.unsent or was_cut_off else None
 
     def abort(self) -> None:
-        self._was_aborted |= not self.qp.state.ended
         try:
             # Bytes that were held back to share a message are as good as sent, so post them too.
             if self.protocol.unsent:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import wraps
@@ -128,6 +129,15 @@ async def background_tasks() -> AsyncIterator[TaskGroup]:
 def first_error(error: BaseException) -> BaseException:
     """Return the first exception in a group, however deep, or else ``error`` itself."""
     return first_error(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def is_stray_cancellation(error: BaseException) -> bool:
+    """Say whether ``error`` came of awaiting a cancelled future, in a task that is not cancelled.
+
+    If that ended a handler's task, its task group would cancel all the others without a word.
+    """
+    task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
+    return task is not None and not task.cancelling()
 
 
 async def close_all(resources: Iterable[Any]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from traceback import format_exception_only
@@ -12,6 +11,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from .._util.peer_log import PeerLog
+from .._util.scopes import is_stray_cancellation
 from ._loans.session import DeclinedError, WithdrawnError
 from ._offer import Offer
 from ._peer import Peer
@@ -43,10 +43,8 @@ async def _handle(handler: Handler, offer: Offer, cost: int, log: PeerLog) -> No
             await handler(offer)
         what = "replying" if offer.expects_reply else "reading the arrays"
         reason = wire.encode_reason(f"its handler returned without {what}")
-    except (Exception, asyncio.CancelledError) as error:
-        # A handler that has awaited a cancelled future raises this too. If that ended its task,
-        # the task group would cancel all the others.
-        if not isinstance(error, Exception) and _is_being_cancelled():
+    except BaseException as error:
+        if not (isinstance(error, Exception) or is_stray_cancellation(error)):
             raise
         text = "".join(format_exception_only(error)).strip()
         reason = wire.encode_reason(text, has_raised=True)
@@ -57,11 +55,6 @@ async def _handle(handler: Handler, offer: Offer, cost: int, log: PeerLog) -> No
         if not offer._is_reading:
             offer._finish(reason)
         borrower.return_credit(cost)
-
-
-def _is_being_cancelled() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
 
 
 def _is_the_peers_doing(error: BaseException, offer: Offer) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, suppress
-from logging import INFO
+from logging import ERROR, INFO
 from ssl import SSLError
 from traceback import walk_tb
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from anyio import BrokenResourceError, EndOfStream
 from anyio.abc import AsyncResource, TaskGroup
 
 from ..._model.errors import WorkError
-from ..._util.scopes import first_error, open_task_group
+from ..._util.scopes import first_error, is_stray_cancellation, open_task_group
 from ..connections.queue_pair import ManagedQueuePair
 
 _Peer = TypeVar("_Peer", bound=AsyncResource)
@@ -50,6 +50,9 @@ async def run_handler(
     try:
         await handler(peer)
     except BaseException as error:
+        if is_stray_cancellation(error):
+            log(ERROR, "the handler of %r awaited something that was cancelled", peer, error=error)
+            return
         group = BaseExceptionGroup("", [_before_closing(error)])
         # Once the peer has gone, the same errors follow from the handler's own queues.
         is_peers = group.subgroup(lambda each: _was_raised_by(qp, is_own, each)) is not None
