@@ -81,7 +81,7 @@ def private_attributes(trees):
 
 
 def inherited(trees):
-    """Return the classes of ``_util`` from which those of ``trees`` derive."""
+    """Return the classes of ``_util`` from which those of ``trees`` derive, however remotely."""
     bases = {
         ast.unparse(base).partition("[")[0]
         for tree in trees
@@ -89,12 +89,13 @@ def inherited(trees):
         if isinstance(node, ast.ClassDef)
         for base in node.bases
     }
-    return [
+    parents = [
         node
         for file in SOURCE.glob("_util/*.py")
         for node in ast.parse(file.read_bytes()).body
         if isinstance(node, ast.ClassDef) and node.name in bases
     ]
+    return parents and [*parents, *inherited(parents)]
 
 
 def trespasses(path):

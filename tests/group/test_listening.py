@@ -1,14 +1,13 @@
 """A rank listens on one address, and with a store it finds one wherever Gloo does."""
 
 import socket
-from ipaddress import ip_address
 from pathlib import Path
 
 import anyio
 import pytest
 from group_helpers import SOFT, Store, on_all_ranks, run_ranks
 
-from anyrdma.group import GroupError, _network, open_group
+from anyrdma.group import GroupError, _rendezvous, open_group
 
 pytestmark = [
     pytest.mark.anyio,
@@ -117,17 +116,10 @@ async def test_rank_0_says_if_its_name_hides_it():
 
 async def test_a_rank_on_another_host_does_not_wait_for_loopback(monkeypatch):
     # This rank's address stands in for one on a network.
-    monkeypatch.setattr(_network, "ip_address", Networked)
+    monkeypatch.setattr(_rendezvous, "is_loopback", lambda host: host != HOSTS["first"])
     with socket.socket() as nobody:
         nobody.bind(("127.0.0.1", 0))
         store = Store({"anyrdma/group": f"127.0.0.1 {nobody.getsockname()[1]} token"})
         with pytest.raises(GroupError, match="rank 0 listens on loopback"):
             async with open_group(1, 2, host="first", store=store, provider="soft"):
                 pass
-
-
-class Networked:
-    is_unspecified = False
-
-    def __init__(self, host):
-        self.is_loopback = ip_address(host).is_loopback and host != HOSTS["first"]

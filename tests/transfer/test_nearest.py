@@ -95,7 +95,7 @@ async def two_hosts(sending=None, receiving=None, host=ELSEWHERE):
     with pytest.MonkeyPatch.context() as patch:
         # Tests may use no address but loopback, so that has to pass for a network.
         if host == ELSEWHERE:
-            patch.setattr(choosing, "_is_loopback", lambda host: False)
+            patch.setattr(choosing, "is_loopback", lambda host: False)
         async with (
             transfer.open_agent(host, spin=0, **sending or {}) as sender,
             transfer.open_agent(host, spin=0, **receiving or {}) as receiver,
@@ -137,7 +137,7 @@ async def test_a_peer_on_another_host_gets_the_device(caplog):
 async def test_a_peer_on_this_host_gets_shared_memory(
     anyio_backend, monkeypatch, caplog, is_loopback
 ):
-    monkeypatch.setattr(choosing, "_is_loopback", lambda host: is_loopback)
+    monkeypatch.setattr(choosing, "is_loopback", lambda host: is_loopback)
     async with two_hosts(host=LOOPBACK) as ends:
         await ends.sending_agent.register(source := noise(4 * MIB))
         assert (await ends.move(source) == source).all()
@@ -149,7 +149,7 @@ async def test_a_peer_on_this_host_gets_shared_memory(
 @one_loop
 @with_no_setting
 async def test_one_agent_serves_a_neighbour_and_another_host(anyio_backend, monkeypatch):
-    monkeypatch.setattr(choosing, "_is_loopback", lambda host: False)
+    monkeypatch.setattr(choosing, "is_loopback", lambda host: False)
     async with (
         transfer.open_agent(LOOPBACK, spin=0) as near,
         transfer.open_agent(ELSEWHERE, spin=0) as far,
