@@ -16,6 +16,7 @@ from targets import IN_LAB
 
 from anyrdma import Options, open_fabric
 from anyrdma._core.setup import listening as listening_module
+from anyrdma._stream import handshake
 from anyrdma._stream.wire import Greeting
 
 pytestmark = [pytest.mark.anyio, pytest.mark.lengthy]
@@ -91,6 +92,21 @@ async def test_clients_that_stall_past_the_handshake_timeout_start_again(target,
     timeout = 1 if target.slow else 0.3
     with launcher.running("serve_a_crowd", target, "stream", timeout, 32, 0) as peer:
         assert await visit_in_a_crowd(target, await peer.hear(), "stream", 12, 2 * timeout) == 12
+
+
+@pytest.mark.usefixtures("needs_second_process")
+async def test_a_client_starts_again_if_its_hello_comes_just_too_late(
+    target, launcher, monkeypatch
+):
+    def stall_and_say_hello(*arguments):
+        monkeypatch.setattr(handshake, "StreamDriver", driver)
+        stall(2 * timeout)
+        return driver(*arguments)
+
+    timeout, driver = 1.5 if target.slow else 0.6, handshake.StreamDriver
+    monkeypatch.setattr(handshake, "StreamDriver", stall_and_say_hello)
+    with launcher.running("serve_a_crowd", target, "stream", timeout, 32, 0) as peer:
+        assert await visit_in_a_crowd(target, await peer.hear(), "stream", 1, 0) == 1
 
 
 @pytest.mark.lab

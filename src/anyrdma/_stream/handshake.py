@@ -18,11 +18,11 @@ from .._core.setup.connecting import Way, connect, find_route
 from .._core.setup.listening import Request
 from .._model.errors import RdmaError
 from .._model.options import Options
-from .._util.patience import Countdown
+from .._util.patience import Countdown, wait_for_peer
 from .driver import StreamDriver
 from .protocol import StreamProtocol
 from .sizes import Sizes, choose_sizes, queue_depths
-from .wire import Greeting
+from .wire import SHRINK, Greeting
 
 #: A device that takes messages of this length inline needs no send buffers.
 _LONG_INLINE: Final = 32 * 1024
@@ -30,6 +30,8 @@ _LONG_INLINE: Final = 32 * 1024
 _RESTARTS: Final = 2
 #: In seconds. No listener is expected to give up on a peer sooner than this.
 _MOMENT: Final = 0.02
+#: In seconds. After an attempt of this length, it is worth a round trip to see that it succeeded.
+_LATE: Final = 1.0
 #: In seconds. An iWARP driver that times out sooner has not merely tired of waiting for its turn.
 _LEAST_DRIVER_TIMEOUT: Final = 1.0
 
@@ -86,7 +88,9 @@ async def connect_stream(
                 with reactor.naming_errors(f"connect to {way.address}"):
                     peer = Greeting.from_bytes(qp.peer_private_data, is_reply=True)
                     if not qp.state.ended:
-                        return _start(qp, peer)[0]
+                        driver = _start(qp, peer)[0]
+                        if clock() - start < _LATE or await _was_hello_in_time(driver):
+                            return driver
                     # The listener's program never saw this stream, so another can take its place.
                     if restarts == _RESTARTS or qp.state.closed:
                         raise qp.connection_error()
@@ -95,6 +99,19 @@ async def connect_stream(
             qp.abort()
             raise
         qp.abort()
+
+
+async def _was_hello_in_time(driver: StreamDriver) -> bool:
+    """Say whether the listener took HELLO, or gave up while that was on its way."""
+    qp, protocol = driver.qp, driver.protocol
+    # This is the one message that must be answered, and it is harmless on a new stream.
+    protocol.send_control(SHRINK)
+    driver.sender.flush()
+    # A listener that stays silent is busy, and will read HELLO before it looks at the time.
+    await wait_for_peer(
+        qp, _LATE, lambda: protocol.acknowledged > 0 or qp.state.ended, driver.wait_for_progress
+    )
+    return protocol.acknowledged > 0 or not qp.state.ended
 
 
 class Handshake:

@@ -97,10 +97,14 @@ class StreamProtocol:
         return self._close_acknowledged or self.peer_closed
 
     @property
+    def acknowledged(self) -> int:
+        """How many messages are known to be with the peer, since it has returned their slots."""
+        return self._messages_sent - (self._peer_slots - self.slots)
+
+    @property
     def has_delivered(self) -> bool:
-        """Whether all data is known to be with the peer, since it has returned that many slots."""
-        returned = self._messages_sent - (self._peer_slots - self.slots)
-        return self.finished or (not self.unsent and returned >= self._last_data)
+        """Whether all data is known to be with the peer."""
+        return self.finished or (not self.unsent and self.acknowledged >= self._last_data)
 
     def sendable(self) -> int:
         """Return how many of the program's bytes a DATA message could carry now."""
