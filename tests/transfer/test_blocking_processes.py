@@ -202,6 +202,30 @@ def test_a_thread_may_outlive_the_target_of_a_child_of_multiprocessing(early):
 
 
 @pytest.mark.host
+def test_agents_that_such_a_thread_has_closed_leave_no_threads_behind():
+    code = """
+        import multiprocessing
+
+        def finish():
+            threading.main_thread().join()
+            counts = []
+            for _ in range(5):
+                transfer.open_blocking_agent(host, provider=provider).close()
+                counts.append(sum(each.name == "anyrdma closer" for each in threading.enumerate()))
+            assert max(counts) <= 1, counts
+
+        def child():
+            threading.Thread(target=finish).start()
+
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join()
+    """
+    with program(code) as (child, _):
+        assert_ends_silently(child)
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("ending", ["pass", "raise KeyError"])
 def test_a_child_of_multiprocessing_closes_its_agent_as_a_program_does(ending):
     code = f"""
