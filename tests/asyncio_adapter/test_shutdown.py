@@ -241,6 +241,107 @@ def test_an_exception_leaves_a_servers_block_although_a_frozen_client_has_data_c
         assert asyncio.run(main()).result()
 
 
+def test_an_exception_in_a_servers_block_takes_nothing_from_a_busy_client(monkeypatch):
+    monkeypatch.setenv("ANYRDMA_PROVIDER", "soft")
+    is_busy, has_left = threading.Event(), threading.Event()
+
+    async def client(address):
+        reader, writer = await anyrdma.asyncio.open_connection(*address)
+        is_busy.set()
+        assert has_left.wait(30)
+        with closing(writer):
+            return await reader.read()
+
+    async def main():
+        accepted = asyncio.Queue()
+        server = await anyrdma.asyncio.start_server(lambda *e: accepted.put_nowait(e), HOST, 0)
+        busy = threads.submit(asyncio.run, client(server.sockets[0].getsockname()))
+        with suppress(KeyError):
+            async with server:
+                _, writer = await accepted.get()
+                assert await asyncio.to_thread(is_busy.wait, 30)
+                writer.write(bytes(150_000))
+                await writer.drain()
+                writer.close()
+                raise KeyError
+        has_left.set()
+        return busy
+
+    with ThreadPoolExecutor(1) as threads:
+        assert asyncio.run(main()).result() == bytes(150_000)
+
+
+def output_of(program):
+    command = [sys.executable, "-W", "ignore:This process:DeprecationWarning", "-c", program]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+WRAPPING_TASKS = """
+import asyncio, {api} as api
+async def traced(coroutine):
+    return await coroutine
+async def main():
+    # Tracing libraries do this, so that all tasks have coroutines of one type.
+    loop = asyncio.get_running_loop()
+    loop.set_task_factory(lambda loop, each, **more: asyncio.Task(traced(each), loop=loop, **more))
+    return await api.start_server(print, "127.0.0.1", 0)
+asyncio.run(main())
+print("done")
+"""
+
+
+def test_a_loop_whose_tasks_are_wrapped_shuts_down(api):
+    assert output_of(WRAPPING_TASKS.format(api=api.__name__)) == "done\n"
+
+
+TWO_LOOPS = """
+import asyncio, multiprocessing, threading, {api} as api
+kept = []
+def program():
+    other = asyncio.new_event_loop()
+    (thread := threading.Thread(target=other.run_forever, daemon=True)).start()
+    starting = api.start_server(lambda _, w: (kept.append(w), w.write(b"hi")), "127.0.0.1", 0)
+    server = asyncio.run_coroutine_threadsafe(starting, other).result()
+    loop = asyncio.new_event_loop()
+    reader, writer = loop.run_until_complete(api.open_connection(*server.sockets[0].getsockname()))
+    kept.append(writer)
+    print(loop.run_until_complete(reader.readexactly(2)).decode())
+    if {stops}:
+        other.call_soon_threadsafe(other.stop)
+        thread.join()
+{start}
+"""
+
+
+@pytest.mark.parametrize("stops", [False, True], ids=["running", "stopped"])
+@pytest.mark.parametrize(
+    "start",
+    ["program()", "multiprocessing.get_context('fork').Process(target=program).start()"],
+    ids=["main", "child"],
+)
+def test_a_program_ends_with_a_connection_between_two_of_its_loops(api, stops, start):
+    assert output_of(TWO_LOOPS.format(api=api.__name__, stops=stops, start=start)) == "hi\n"
+
+
+FORKING = """
+import asyncio, os, sys, {api} as api
+loop, kept = asyncio.new_event_loop(), []
+server = loop.run_until_complete(api.start_server(lambda _, w: kept.append(w), "127.0.0.1", 0))
+kept += loop.run_until_complete(api.open_connection(*server.sockets[0].getsockname()))
+loop.call_soon(print, "once")
+if not os.fork():
+    sys.exit()
+os.wait()
+loop.run_until_complete(asyncio.sleep(0))
+"""
+
+
+def test_a_forked_child_does_not_run_its_parents_loop_as_it_ends(api):
+    assert output_of(FORKING.format(api=api.__name__)) == "once\n"
+
+
 WITHOUT_A_RUNNER = """
 import asyncio, {api} as api
 for _ in range(2):
@@ -262,7 +363,4 @@ print("done")
     "ending", ["server.close(); loop.close()", "loop.close(); server.close()", "pass"]
 )
 def test_a_loop_can_be_left_without_shutting_it_down(api, ending):
-    program = WITHOUT_A_RUNNER.format(api=api.__name__, ending=ending)
-    command = [sys.executable, "-c", program]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
-    assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")
+    assert output_of(WITHOUT_A_RUNNER.format(api=api.__name__, ending=ending)) == "done\n"

@@ -23,6 +23,9 @@ from ._transport import Transport
 
 logger = logging.getLogger("anyrdma.asyncio")
 
+#: In seconds. An exception that leaves a server's block waits no longer for its connections.
+_LEAVING_TIMEOUT = 1.0
+
 
 def _close_now(listener: RdmaListener) -> None:
     """Free the port at once, as closing a socket does. ``aclose`` does that before it waits."""
@@ -72,7 +75,8 @@ class BaseServer(asyncio.AbstractServer):
         else:
             # Otherwise an idle client would hold up the exception, or Ctrl-C, for ever.
             self.abort_clients()
-            with anyio.CancelScope(shield=True):
+            # Those that were closing already go on sending, in tasks of their own.
+            with anyio.move_on_after(_LEAVING_TIMEOUT, shield=True):
                 await self.wait_closed()
 
 
@@ -149,7 +153,7 @@ class Server(BaseServer):
     def abort_clients(self) -> None:
         """Abort every established connection."""
         for transport in self._transports:
-            transport.abort_promptly()
+            transport.abort()
 
     async def _accept(self, listener: RdmaListener) -> None:
         try:

@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterator
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
@@ -24,6 +24,8 @@ from .._util.exiting import call_at_childs_end, exit_error
 _MOST_WAITS = 32
 #: In seconds. At the program's end, another thread's loop is given up if it is blocked this long.
 _BLOCKED = 10.0
+#: In seconds. At the program's end, each loop is run or awaited this long before the next.
+_TURN = 0.005
 
 
 class _HiddenTasks:
@@ -34,8 +36,9 @@ class _HiddenTasks:
         #: The tasks of connections, each with what closes it as a kernel would at an exit.
         self.lingering: dict[asyncio.Task[Any], Callable[[], None]] = {}
         self._loop = loop
-        self._process = os.getpid()
-        self._cancel_finalizer = call_at_childs_end(self.end_at_exit)
+        #: The last process to make a connection here. A forked child leaves its parent's alone.
+        self.process = os.getpid()
+        self._cancel_finalizer = call_at_childs_end(_end_loops)
         # Its first step makes it known to the loop, which holds it only weakly.
         self._guard = self._end_at_shutdown()
         with suppress(StopIteration):
@@ -48,13 +51,11 @@ class _HiddenTasks:
     async def _end_at_shutdown(self) -> AsyncGenerator[None, None]:
         with suppress(GeneratorExit):
             yield
-        if self.running and (own := asyncio.current_task()):
-            # The loop is closing the program's generators too, in like tasks, and those may write.
-            kind = type(own.get_coro())
-            if others := {task for task in asyncio.all_tasks() if type(task.get_coro()) is kind} - {
-                own
-            }:
-                await asyncio.wait(others)
+        if self.running:
+            # The loop is closing the program's generators too, and those may write.
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            if closing := [task for task in others if _closes_a_generator(task)]:
+                await asyncio.wait(closing)
         await self.end()
 
     async def end(self) -> None:
@@ -71,19 +72,6 @@ class _HiddenTasks:
                 await asyncio.wait(self.running)
             _by_loop.pop(self._loop, None)
             self._cancel_finalizer()
-
-    def end_at_exit(self) -> None:
-        """Close the connections of a loop that the program has not shut down."""
-        loop = self._loop
-        has_data = self.lingering and not isinstance(exit_error(), KeyboardInterrupt)
-        if not loop.is_running():
-            if has_data and not loop.is_closed():
-                finish(loop)
-            self.abandon()
-        elif has_data and self._process == os.getpid():
-            ending = asyncio.run_coroutine_threadsafe(self.end(), loop)
-            while not wait([ending], 0.1).done and _is_turning(loop):
-                pass
 
     def abandon(self) -> None:
         """Unwind the tasks without their loop, which frees their ports and descriptors."""
@@ -103,6 +91,11 @@ class _HiddenTasks:
 
 
 _by_loop: dict[asyncio.AbstractEventLoop, _HiddenTasks] = {}
+
+
+def _closes_a_generator(task: asyncio.Task[Any]) -> bool:
+    # The standard library has no public name for the type of what ``aclose()`` returns.
+    return type(task.get_coro()).__name__ == "async_generator_athrow"
 
 
 def abandon_closed_loops() -> None:
@@ -125,8 +118,33 @@ def finish(loop: asyncio.AbstractEventLoop) -> None:
 
 @atexit.register
 def _end_loops() -> None:
-    for tasks in list(_by_loop.values()):
-        tasks.end_at_exit()
+    """Close the connections of the loops that the program has not shut down."""
+    own = {loop: tasks for loop, tasks in _by_loop.copy().items() if tasks.process == os.getpid()}
+    if not isinstance(exit_error(), KeyboardInterrupt):
+        endings = {
+            loop: asyncio.run_coroutine_threadsafe(tasks.end(), loop)
+            for loop, tasks in own.items()
+            if tasks.lingering and not loop.is_closed()
+        }
+        # They take turns, because a connection may lead from one of them to another.
+        while endings:
+            endings = {loop: end for loop, end in endings.items() if _needs_more_turns(loop, end)}
+    for loop, tasks in own.items():
+        if not loop.is_running():
+            tasks.abandon()
+
+
+def _needs_more_turns(loop: asyncio.AbstractEventLoop, ending: Future[None]) -> bool:
+    """Give ``loop`` one turn, and say whether ``ending`` is still worth waiting for."""
+    if loop.is_running():
+        return not wait([ending], _TURN).done and _is_turning(loop)
+    if loop.is_closed():
+        return False
+    timer = loop.call_later(_TURN, loop.stop)
+    loop.run_forever()
+    # If the program's own ``stop`` came first, ours must not cut a later run short.
+    timer.cancel()
+    return not ending.done()
 
 
 def _is_turning(loop: asyncio.AbstractEventLoop) -> bool:
@@ -158,7 +176,7 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]
 def linger(task: asyncio.Task[Any], close: Callable[[], None]) -> None:
     """Should the loop shut down, call ``close`` and let ``task`` end by itself."""
     if (tasks := _by_loop.get(task.get_loop())) is not None and task in tasks.running:
-        tasks.lingering[task] = close
+        tasks.lingering[task], tasks.process = close, os.getpid()
 
 
 @types.coroutine

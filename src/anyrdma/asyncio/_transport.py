@@ -265,11 +265,6 @@ class Transport(transports._FlowControlMixin):
             if self._resets:
                 self._end_within(_ABORT_TIMEOUT)
 
-    def abort_promptly(self) -> None:
-        """Abort, and wait only a moment for the peer even if the transport was closing."""
-        self.abort()
-        self._end_within(_ABORT_TIMEOUT)
-
     def _end_within(self, seconds: float) -> None:
         scope = self._abort_scope
         with as_if_running(self._loop):
