@@ -48,6 +48,14 @@ async def test_a_withdrawn_offer_cannot_be_read(agents, pinned):
         assert (await ends.move(source) == source).all()
 
 
+async def test_a_short_offer_cannot_be_read_once_its_withdrawal_has_come(agents):
+    async with agents() as ends, ends.offered(b"short") as (offer, sending):
+        await sending.cancel()
+        await ends.move(b"behind the withdrawal")
+        with pytest.raises(WithdrawnError):
+            await offer.read()
+
+
 @pytest.mark.host
 async def test_offers_of_many_tasks_arrive_in_the_order_sent(agents):
     async with agents() as ends, anyio.create_task_group() as tasks:
@@ -164,7 +172,9 @@ SOURCES = {"copied": 1000, "pinned for the call": 2 * MIB}
 @pytest.mark.host
 @cancelling_by(*METHODS)
 @pytest.mark.parametrize("size", SOURCES.values(), ids=SOURCES)
-async def test_cancelling_a_send_at_any_point_leaves_the_reader_right(agents, method, size):
+async def test_cancelling_a_send_at_any_point_leaves_the_reader_right(
+    agents, carrier, method, size
+):
     lent, outcomes = noise(size).tobytes(), set()
 
     async def read_all():
@@ -186,8 +196,14 @@ async def test_cancelling_a_send_at_any_point_leaves_the_reader_right(agents, me
                 break
         await ends.sender.aclose()
     assert reading.error is None
+    assert point > 0
     assert not cut.reached
-    assert outcomes == {"read", "withdrawn"}
+    if carrier == "shortcuts" and size == SOURCES["copied"]:
+        # These bytes come inside the offer, so a read that does not wait can be ahead of
+        # every withdrawal.
+        assert "read" in outcomes
+    else:
+        assert outcomes == {"read", "withdrawn"}
 
 
 @pytest.mark.host
