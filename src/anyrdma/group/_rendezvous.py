@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
+from .._util.abridging import abridge
 from .._util.interfaces import is_loopback
 from .._util.scopes import open_task_group
 from ..transfer import Agent, Peer
@@ -43,8 +44,7 @@ class Meeting(NamedTuple):
 
 
 def name_ranks(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _RANKS_SHOWN} more" if len(ranks) > _RANKS_SHOWN else ""
-    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:_RANKS_SHOWN]))}{more}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {abridge(ranks, most=_RANKS_SHOWN)}"
 
 
 def refuse_join(

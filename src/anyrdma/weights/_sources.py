@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import anyio
 
+from .._util.abridging import abridge
 from .._util.interfaces import Host
 from .._util.peer_log import logger
 from .._util.scopes import open_task_group
@@ -26,7 +27,6 @@ _RETRY_PERIOD = 1.0
 #: In seconds. A version that stays incomplete for this long is warned of.
 _STALL = 30.0
 _PLANS_KEPT = 8
-_SOURCES_SHOWN = 3
 _WITHOUT_A_SOURCE = "pass names= to do without one"
 
 
@@ -190,7 +190,7 @@ class Sources:
         empty = [each for each in self.all if each.is_heard and not (each.latest or each.error)]
         for sources, what in (silent, "no answer from"), (empty, "nothing published at"):
             if sources:
-                self.awaited += f"; {what} {_some(list(map(str, sources)))}"
+                self.awaited += f"; {what} {abridge(sources)}"
         self.awaited += _losses([source for source in self.all if source.error is not None])
 
     async def _follow(self, source: Source, wish: Wish) -> None:
@@ -257,12 +257,7 @@ def _are_changing(sources: list[Source]) -> bool:
 
 def _losses(lost: list[Source]) -> str:
     reasons = [f"{source} ({source.error})" for source in lost]
-    return f"; lost or out of reach: {_some(reasons)}" if lost else ""
-
-
-def _some(texts: list[str]) -> str:
-    more = f" and {len(texts) - _SOURCES_SHOWN} more" if len(texts) > _SOURCES_SHOWN else ""
-    return ", ".join(texts[:_SOURCES_SHOWN]) + more
+    return f"; lost or out of reach: {abridge(reasons)}" if lost else ""
 
 
 def _is_one_pair(sources: Any) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, MutableMapping, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
+from ..._util.abridging import abridge
 from ..._util.copying import Cast
 from ..._util.layout import Arrays, Spec, Structure, label
 from ..._util.ties import repeats_in
@@ -20,7 +21,6 @@ _STRUCTURES = {
     Structure.MAPPING: "a mapping of arrays",
     Structure.TREE: "a nested structure",
 }
-_NAMES_SHOWN = 3
 
 
 class Match(NamedTuple):
@@ -211,6 +211,4 @@ def _assignment(container: Any, path: Path, value: Any) -> tuple[Any, Any, Any]:
 
 
 def _some(paths: list[Path]) -> str:
-    more = f" and {len(paths) - _NAMES_SHOWN} more" if len(paths) > _NAMES_SHOWN else ""
-    names = [path[0] if len(path) == 1 else name_of(path) for path in paths[:_NAMES_SHOWN]]
-    return ", ".join(map(repr, names)) + more
+    return abridge(paths, lambda path: repr(path[0] if len(path) == 1 else name_of(path)))
