@@ -26,6 +26,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import Store
 
+from ._attaching import follow_callbacks
 from ._calls import Calls
 from ._runner import Runner
 from ._work import NAME, Work
@@ -40,6 +41,7 @@ def create(options: Any, _: object) -> Backend | ProcessGroup:
     if _VERSION < (2, 16):
         # Only the caller knows of the other devices, and it drops them once it has our group.
         _refuse_others(sys._getframe(1).f_locals.get("backend_config"))
+    follow_callbacks()
     # The default group has no list of ranks, and is named "0".
     ranks = options.global_ranks_in_group
     name = options.group_id if ranks else "default"

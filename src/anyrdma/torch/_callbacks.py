@@ -8,8 +8,8 @@ fall among the program's own and those of other callbacks. Three rules take timi
 2. They take turns. A future joins a line when the program asks for it, and leaves once it is
    complete and its callbacks have returned. A callback's collective waits for all that are ahead.
    A callback inside ``then`` stands at the end, where it would have stood as an unfinished future.
-3. Before each, the ranks compare :func:`calling_callback`. That catches a program that attaches its
-   callbacks in another order than it asked for their futures.
+3. Before each, the ranks compare :func:`describe_callback`. That catches a program that attaches
+   its callbacks in another order than it asked for their futures, or to futures outside the line.
 
 There is one line for the process, since a callback may use another group than its future's.
 """
@@ -24,9 +24,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from torch import Tensor
+from torch import Future, Tensor
 
-from ._frames import running_callback
+from ._attaching import Attachment, count_overtaken
 
 #: In seconds. If no queued future has been taken for this long, another thread is started.
 _STALL = 0.005
@@ -101,17 +101,16 @@ def wait_for_turn(seconds: float) -> bool:
         place.leave()
 
 
-def calling_callback(callbacks: Callbacks) -> str | None:
-    """Describe the callback that this thread is in, if any, in words that all ranks share."""
-    if (found := running_callback()) is None:
-        return None
-    name, future = found
+def describe_callback(callbacks: Callbacks, own: Attachment, future: Future[object]) -> str:
+    """Describe the running callback, which has its turn, in words that all ranks share."""
     # A future that has failed raises its error here.
     with suppress(Exception):
-        value = future.value() if future is not None and future.done() else None
+        value = future.value()
         if isinstance(value, Results) and value.origin[0] == id(callbacks):
             return f"a callback of {value.origin[1]}"
-    return f"the callback {name}"
+    if overtaken := count_overtaken(own):
+        return f"a callback that overtook {overtaken} of its name, {own.name}"
+    return f"the callback {own.name}"
 
 
 class Callbacks:

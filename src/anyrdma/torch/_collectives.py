@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import numpy
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._util.layout import overlap
@@ -122,19 +121,20 @@ def _split(name: str, tensor: Tensor, rows: list[int], size: int) -> Sequence[Te
     return torch.split(tensor.detach(), rows)
 
 
-async def agree_on_callback(group: Group, callback: str, ranks: Sequence[int]) -> None:
-    """Raise on every rank, unless the next collective comes from the same callback on all."""
+async def compare_callbacks(group: Group, callback: str, ranks: Sequence[int]) -> str | None:
+    """Say on every rank what is wrong, unless all are in the same callback."""
     table = numpy.empty(group.size, "S96")
     own = numpy.array([callback.encode()], table.dtype)
     await group.all_gather(table.view(numpy.uint8), own.view(numpy.uint8))
     first, *_ = callbacks = [each.decode(errors="replace") for each in table]
     for rank, theirs in zip(ranks, callbacks, strict=True):
         if theirs != first:
-            raise dist.DistBackendError(
+            return (
                 f"ranks {ranks[0]} and {rank} disagree: rank {ranks[0]} started a collective in "
                 f"{first}, and rank {rank} in {theirs}; attach each callback as soon as you have "
                 f"its future, and alike on every rank"
             )
+    return None
 
 
 async def each_of(

@@ -20,8 +20,9 @@ from .._util.loop_thread import LoopThread
 from .._util.signals import Signal
 from ..group import Group, GroupError, open_group
 from ..transfer import DeclinedError, WithdrawnError
-from ._callbacks import Callbacks, calling_callback, wait_for_turn
-from ._collectives import agree_on_callback
+from ._attaching import running_callback
+from ._callbacks import Callbacks, describe_callback, wait_for_turn
+from ._collectives import compare_callbacks
 from ._messages import Mailbox
 from ._work import Work
 
@@ -76,6 +77,8 @@ class Runner:
         )
         self._program_lane = _Lane("collective")
         self._callback_lane = _Lane("callbacks' collective")
+        #: Once callbacks are out of step, a later one could be mismatched without a sign.
+        self._mismatch: str | None = None
         self._waits_for_callbacks = True
         self._messages: dict[Work, anyio.CancelScope] = {}
         self._changes = Signal()
@@ -101,17 +104,17 @@ class Runner:
         *arguments: object,
     ) -> Work:
         """Queue ``function(group, *arguments)``."""
-        seconds, lane = seconds or self.timeout, self._program_lane
-        if (callback := calling_callback(self.callbacks)) is None:
+        seconds, lane, callback = seconds or self.timeout, self._program_lane, None
+        if (running := running_callback()) is None:
             self.count += 1
+        elif wait_for_turn(seconds):
+            lane, callback = self._callback_lane, describe_callback(self.callbacks, *running)
         else:
-            lane = self._callback_lane
-            if not wait_for_turn(seconds):
-                raise dist.DistBackendError(
-                    f"{work.name} timed out after {seconds:g} s, in {callback}: it must follow the "
-                    f"futures that were asked for earlier, and one of them, or its callback, has "
-                    f"not finished"
-                )
+            raise dist.DistBackendError(
+                f"{work.name} timed out after {seconds:g} s, in the callback {running[0].name}: it "
+                f"must follow the futures that were asked for earlier, and one of them, or its "
+                f"callback, has not finished"
+            )
         self._admit(work)
         lane.jobs.append(_Job(work, function, arguments, seconds, callback))
         self._thread.call_soon(lane.changes.notify)
@@ -224,7 +227,7 @@ class Runner:
         group.timeout = job.seconds
         try:
             if job.callback is not None:
-                await agree_on_callback(group, job.callback, self.ranks)
+                await self._agree_on_callback(group, job.callback)
             await job.function(group, *job.arguments)
             if job.function is Group.barrier and lane is self._program_lane:
                 await self._wait_for_callback_lane()
@@ -237,6 +240,11 @@ class Runner:
             group.timeout = self.timeout
         lane.jobs.popleft()
         self._finish(job.work, failure)
+
+    async def _agree_on_callback(self, group: Group, callback: str) -> None:
+        self._mismatch = self._mismatch or await compare_callbacks(group, callback, self.ranks)
+        if self._mismatch is not None:
+            raise dist.DistBackendError(f"in group {self.name!r}, {self._mismatch}")
 
     async def _wait_for_callback_lane(self) -> None:
         """As on Gloo, a barrier ends only after all the collectives that were started before it."""

@@ -6,6 +6,7 @@ It needs two ranks.
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -96,6 +97,41 @@ def check_a_callback_may_overwrite_its_argument(gloo):
         assert (total(1000), future.wait()) == (2000, 4)
 
 
+def check_a_callback_may_be_attached_through_an_alias(gloo):
+    def body(ready):
+        attach = ready(start(1)).then
+        return attach(again), partial(ready(start(10)).then, again)()
+
+    futures = after_rank_0(gloo, body)
+    assert total(1000) == 2000
+    assert [future.wait() for future in futures] == [4, 40]
+
+
+def check_a_callback_may_complete_the_future_of_a_namesake(gloo):
+    def body(ready):
+        promise = torch.futures.Future()
+        ready(start(1)).then(lambda done: promise.set_result(done.value()[0].item()))
+        return promise.then(lambda done: total(done.value()))
+
+    assert after_rank_0(gloo, body).wait() == 4
+
+
+def check_a_callback_may_attach_a_namesake_of_a_later_one(gloo):
+    def body(ready):
+        def chain(n):
+            return ready(start(n)).then(lambda _: n).then(lambda done: total(done.value()))
+
+        return ready(start(0)).then(lambda _: [chain(1)]), chain(10)
+
+    outer, later = after_rank_0(gloo, body)
+    assert (outer.wait()[0].wait(), later.wait()) == (2, 20)
+
+
+def check_what_cannot_be_called_is_refused_at_once(gloo):
+    with pytest.raises(TypeError, match="incompatible function arguments"):
+        torch.futures.Future().then(None)
+
+
 def check_a_barrier_waits_for_what_callbacks_have_started(gloo):
     tensor = torch.ones(1 << 22)
     work = start(0).then(lambda _: dist.all_reduce(tensor, async_op=True)).wait()
@@ -115,13 +151,43 @@ def check_callbacks_may_use_another_group(gloo):
 
 
 def check_callbacks_in_different_orders_raise(gloo):
-    def body(ready):
-        return [ready(future).then(again) for future in reversed([start(1), start(100)])]
+    def reduce(done):
+        return total(done.value()[0].item(), group)
 
-    for future in after_rank_0(gloo, body):
-        with pytest.raises(RuntimeError, match=r"ranks 0 and 1 disagree.*attach each callback"):
-            future.wait()
-    assert total(1) == 2
+    def backwards(make):
+        def body(ready):
+            return [ready(future).then(reduce) for future in reversed([make(1), make(100)])]
+
+        return after_rank_0(gloo, body)
+
+    def on_first_links():
+        return backwards(lambda n: start(n, group))
+
+    def on_second_links():
+        return backwards(lambda n: start(n, group).then(lambda done: [done.value()[0]]))
+
+    def on_another_groups_futures():
+        return backwards(start)
+
+    def on_the_programs_own_futures():
+        promises = [torch.futures.Future(), torch.futures.Future()]
+        futures = [promise.then(reduce) for promise in promises]
+        for n in (0, 1) if dist.get_rank() else (1, 0):
+            promises[n].set_result([torch.tensor(n)])
+        return futures
+
+    for case in (
+        on_first_links,
+        on_second_links,
+        on_another_groups_futures,
+        on_the_programs_own_futures,
+    ):
+        group = dist.new_group()
+        for future in case():
+            with pytest.raises(RuntimeError, match=r"ranks 0 and 1 disagree.*attach each callback"):
+                future.wait()
+        assert total(1, group) == 2
+        dist.destroy_process_group(group)
 
 
 def check_any_number_of_callbacks_may_wait(gloo):
