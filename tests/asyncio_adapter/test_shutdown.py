@@ -241,7 +241,8 @@ def test_an_exception_leaves_a_servers_block_although_a_frozen_client_has_data_c
         assert asyncio.run(main()).result()
 
 
-def test_an_exception_in_a_servers_block_takes_nothing_from_a_busy_client(monkeypatch):
+@pytest.mark.parametrize("size", [150_000, 1_000_000], ids=["drained", "paused"])
+def test_an_exception_in_a_servers_block_takes_nothing_from_a_busy_client(monkeypatch, size):
     monkeypatch.setenv("ANYRDMA_PROVIDER", "soft")
     is_busy, has_left = threading.Event(), threading.Event()
 
@@ -260,15 +261,14 @@ def test_an_exception_in_a_servers_block_takes_nothing_from_a_busy_client(monkey
             async with server:
                 _, writer = await accepted.get()
                 assert await asyncio.to_thread(is_busy.wait, 30)
-                writer.write(bytes(150_000))
-                await writer.drain()
+                writer.write(bytes(size))
                 writer.close()
                 raise KeyError
         has_left.set()
         return busy
 
     with ThreadPoolExecutor(1) as threads:
-        assert asyncio.run(main()).result() == bytes(150_000)
+        assert asyncio.run(main()).result() == bytes(size)
 
 
 def output_of(program):
@@ -286,13 +286,24 @@ async def main():
     # Tracing libraries do this, so that all tasks have coroutines of one type.
     loop = asyncio.get_running_loop()
     loop.set_task_factory(lambda loop, each, **more: asyncio.Task(traced(each), loop=loop, **more))
-    return await api.start_server(print, "127.0.0.1", 0)
+    server = await api.start_server(lambda _, writer: kept.append(writer), "127.0.0.1", 0)
+    _, writer = await api.open_connection(*server.sockets[0].getsockname())
+    kept.append(generator := with_a_trailer(writer))
+    await anext(generator)
+async def with_a_trailer(writer):
+    try:
+        yield
+    finally:
+        await asyncio.sleep(0.05)
+        writer.write(b"trailer")
+        await writer.drain()
+        print("done")
+kept = []
 asyncio.run(main())
-print("done")
 """
 
 
-def test_a_loop_whose_tasks_are_wrapped_shuts_down(api):
+def test_a_loop_whose_tasks_are_wrapped_shuts_down_after_its_generators(api):
     assert output_of(WRAPPING_TASKS.format(api=api.__name__)) == "done\n"
 
 
@@ -323,6 +334,58 @@ def program():
 )
 def test_a_program_ends_with_a_connection_between_two_of_its_loops(api, stops, start):
     assert output_of(TWO_LOOPS.format(api=api.__name__, stops=stops, start=start)) == "hi\n"
+
+
+READING_AT_EXIT = """
+import asyncio, threading, {api} as api
+loop, is_reading = asyncio.new_event_loop(), threading.Event()
+async def handle(reader, writer):
+    kept.append(asyncio.current_task())
+    loop.call_soon(is_reading.set)
+    print("the whole upload is", await reader.read(), flush=True)
+kept = [server := loop.run_until_complete(api.start_server(handle, "127.0.0.1", 0))]
+print(server.sockets[0].getsockname()[1], flush=True)
+threading.Thread(target=loop.run_forever, daemon=True).start()
+is_reading.wait(30)
+"""
+
+
+def test_a_programs_end_gives_its_readers_no_end_of_file(api):
+    async def upload_a_part(port):
+        reader, writer = await api.open_connection("127.0.0.1", port)
+        with closing(writer), suppress(ConnectionError):
+            writer.write(b"a part")
+            await reader.read()
+
+    command = [sys.executable, "-c", READING_AT_EXIT.format(api=api.__name__)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+        asyncio.run(upload_a_part(int(child.stdout.readline())))
+        assert child.stdout.read() == b""
+
+
+OLDER_HANDLER = """
+import asyncio, atexit
+async def finish():
+    try:
+        {step}
+    except ConnectionAbortedError as error:
+        print(error)
+atexit.register(lambda: loop.run_until_complete(finish()))
+import {api} as api
+loop, kept = asyncio.new_event_loop(), []
+server = loop.run_until_complete(api.start_server(lambda _, w: kept.append(w), "127.0.0.1", 0))
+reader, writer = loop.run_until_complete(api.open_connection(*server.sockets[0].getsockname()))
+"""
+
+
+def test_an_older_exit_handler_can_close_a_connection(api):
+    step = "writer.close(); await writer.wait_closed(); print('closed')"
+    assert output_of(OLDER_HANDLER.format(api=api.__name__, step=step)) == "closed\n"
+
+
+def test_an_older_exit_handler_that_reads_gets_an_error():
+    program = OLDER_HANDLER.format(api="anyrdma.asyncio", step="await reader.read()")
+    assert output_of(program) == "the program is ending\n"
 
 
 FORKING = """

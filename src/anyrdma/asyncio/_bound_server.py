@@ -133,6 +133,10 @@ class BoundServer(BaseServer):
         if self._server is not None:
             self._server.abort_clients()
 
+    def _abort_open_clients(self) -> None:
+        if self._server is not None:
+            self._server._abort_open_clients()
+
 
 def _address_of(sock: socket.socket) -> tuple[str | None, int]:
     address = sock.getsockname()

@@ -167,7 +167,7 @@ class EventLoop(GuardedLoop):
             del self._stand_ins[sock]
         for stream in self._unclaimed - set(self._stand_ins.values()):
             self._unclaimed.remove(stream)
-            linger(spawn(stream.aclose(), "unclaimed stream"), lambda: None)
+            linger(spawn(stream.aclose(), "unclaimed stream"), lambda _: None)
         self._sweep_timer = self.call_later(_SWEEP_PAUSE, self._sweep) if self._unclaimed else None
 
     # Serving

@@ -62,7 +62,7 @@ class BaseServer(asyncio.AbstractServer):
         raise asyncio.CancelledError
 
     @abstractmethod
-    def abort_clients(self) -> None: ...
+    def _abort_open_clients(self) -> None: ...
 
     async def wait_closed(self) -> None:
         """Wait until the server is closed and its last connection has ended."""
@@ -74,7 +74,7 @@ class BaseServer(asyncio.AbstractServer):
             await self.wait_closed()
         else:
             # Otherwise an idle client would hold up the exception, or Ctrl-C, for ever.
-            self.abort_clients()
+            self._abort_open_clients()
             # Those that were closing already go on sending, in tasks of their own.
             with anyio.move_on_after(_LEAVING_TIMEOUT, shield=True):
                 await self.wait_closed()
@@ -154,6 +154,11 @@ class Server(BaseServer):
         """Abort every established connection."""
         for transport in self._transports:
             transport.abort()
+
+    def _abort_open_clients(self) -> None:
+        for transport in self._transports:
+            if not transport.is_closing():
+                transport.abort()
 
     async def _accept(self, listener: RdmaListener) -> None:
         try:

@@ -34,7 +34,7 @@ class _HiddenTasks:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.running: set[asyncio.Task[Any]] = set()
         #: The tasks of connections, each with what closes it as a kernel would at an exit.
-        self.lingering: dict[asyncio.Task[Any], Callable[[], None]] = {}
+        self.lingering: dict[asyncio.Task[Any], Callable[[bool], None]] = {}
         self._loop = loop
         #: The last process to make a connection here. A forked child leaves its parent's alone.
         self.process = os.getpid()
@@ -52,18 +52,20 @@ class _HiddenTasks:
         with suppress(GeneratorExit):
             yield
         if self.running:
-            # The loop is closing the program's generators too, and those may write.
+            # The loop is closing the program's generators too, and those may write. Each has
+            # begun after one turn.
+            await asyncio.sleep(0)
             others = asyncio.all_tasks() - {asyncio.current_task()}
             if closing := [task for task in others if _closes_a_generator(task)]:
                 await asyncio.wait(closing)
         await self.end()
 
-    async def end(self) -> None:
+    async def end(self, *, is_exiting: bool = False) -> None:
         try:
             # This runs while the exception that ends the program, if any, is being handled.
             if self.lingering and not isinstance(sys.exception(), KeyboardInterrupt):
                 for close in list(self.lingering.values()):
-                    close()
+                    close(is_exiting)
                 await asyncio.wait(list(self.lingering))
         finally:
             while self.running:
@@ -94,8 +96,12 @@ _by_loop: dict[asyncio.AbstractEventLoop, _HiddenTasks] = {}
 
 
 def _closes_a_generator(task: asyncio.Task[Any]) -> bool:
+    # A task factory may have wrapped it in coroutines of its own.
+    awaited: object = task.get_coro()
+    while isinstance(awaited, types.CoroutineType):
+        awaited = awaited.cr_await
     # The standard library has no public name for the type of what ``aclose()`` returns.
-    return type(task.get_coro()).__name__ == "async_generator_athrow"
+    return type(awaited).__name__ == "async_generator_athrow"
 
 
 def abandon_closed_loops() -> None:
@@ -122,7 +128,7 @@ def _end_loops() -> None:
     own = {loop: tasks for loop, tasks in _by_loop.copy().items() if tasks.process == os.getpid()}
     if not isinstance(exit_error(), KeyboardInterrupt):
         endings = {
-            loop: asyncio.run_coroutine_threadsafe(tasks.end(), loop)
+            loop: asyncio.run_coroutine_threadsafe(tasks.end(is_exiting=True), loop)
             for loop, tasks in own.items()
             if tasks.lingering and not loop.is_closed()
         }
@@ -173,8 +179,11 @@ def spawn(coroutine: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]
     return _hidden_task(asyncio.get_running_loop(), coroutine, name=f"anyrdma {name}")
 
 
-def linger(task: asyncio.Task[Any], close: Callable[[], None]) -> None:
-    """Should the loop shut down, call ``close`` and let ``task`` end by itself."""
+def linger(task: asyncio.Task[Any], close: Callable[[bool], None]) -> None:
+    """Should the loop shut down, call ``close`` and let ``task`` end by itself.
+
+    ``close`` is told whether the cause is the program's end.
+    """
     if (tasks := _by_loop.get(task.get_loop())) is not None and task in tasks.running:
         tasks.lingering[task], tasks.process = close, os.getpid()
 

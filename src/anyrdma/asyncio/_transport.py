@@ -28,6 +28,8 @@ logger = logging.getLogger("anyrdma.asyncio")
 
 #: In seconds: how long bytes that a kernel would go on sending can hold up an abort.
 _ABORT_TIMEOUT = 1.0
+#: In seconds. If a loop still runs this long after the program's end, its readers get an error.
+_HIDING = 5.0
 #: Closing looks for progress this often in one timeout, so that a stall of our own costs only one.
 _LOOKS = 8
 _HIGH_WATER = 64 * 1024
@@ -93,6 +95,8 @@ class Transport(transports._FlowControlMixin):
         self._closing = False
         #: Whether the loop's end has closed it, which the program cannot know.
         self._is_closed_by_exit = False
+        #: While this runs, the protocol hears of that only if the program uses the transport.
+        self._hiding: asyncio.TimerHandle | None = None
         #: Whether it has been aborted or has failed.
         self._aborted = False
         #: Whether the peer is to see a reset, and not an end of file.
@@ -196,7 +200,16 @@ class Transport(transports._FlowControlMixin):
                 outcome.set_exception(error)
         self._lose()
 
+    def _reveal_end(self, error: Exception | None = None) -> None:
+        if self._hiding is not None:
+            self._hiding.cancel()
+            self._hiding, self._error = None, self._error or error
+            if self._ended.is_set() and not self._loop.is_closed():
+                self._loop.call_soon(self._lose)
+
     def _lose(self) -> None:
+        if self._hiding is not None:
+            return
         if not self._lost:
             self._lost = True
             self._call("connection_lost", self._error)
@@ -224,6 +237,7 @@ class Transport(transports._FlowControlMixin):
         return self._closing
 
     def close(self) -> None:
+        self._reveal_end()
         if not (self._closing or self._ended.is_set() or self._loop.is_closed()):
             self._watch_progress(-1, _LOOKS)
             self._reading.set()
@@ -243,14 +257,19 @@ class Transport(transports._FlowControlMixin):
             reason = f"the peer took nothing for Options.close_timeout ({self._close_timeout:g} s)"
             self._fail(TimeoutError(errno.ETIMEDOUT, reason))
 
-    def _close_at_exit(self) -> None:
+    def _close_at_exit(self, is_exiting: bool) -> None:
         # While ``drain`` would wait, the program knows that not all of its data has been taken.
         if self._protocol_paused and not self._closing:
             self._fail(ConnectionAbortedError("the event loop is shutting down"))
         self._is_closed_by_exit = not self._closing
         self.close()
+        if is_exiting and self._is_closed_by_exit:
+            # A reader would take this close for the end of the peer's data. A kernel wakes none.
+            error = ConnectionAbortedError("the program is ending")
+            self._hiding = self._loop.call_later(_HIDING, self._reveal_end, error)
 
     def abort(self) -> None:
+        self._reveal_end()
         if self._protocol_paused or self._upgrade is not None or not self._close_timeout:
             self._fail(None)
         elif not (self._aborted or self._ended.is_set()):
@@ -408,6 +427,7 @@ class Transport(transports._FlowControlMixin):
         if not data:
             return
         if self._closing and (self._aborted or not self._unsent_size):
+            self._reveal_end()
             # A socket would be closed by now, so ``drain`` must not say that this was sent.
             if not (self._aborted or self._lost):
                 self._loop.call_soon(self._lose)
