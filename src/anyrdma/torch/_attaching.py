@@ -11,24 +11,34 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
+from inspect import isroutine
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 
 _Callback = Callable[[Any], object]
 _Method = Callable[[Any, Any], object]
 
+#: PyTorch's own ``then``, for a link that programs do not see.
+unfollowed_then: Callable[[Any, _Callback], Any] = torch.Future.then
+
 
 class Attachment(NamedTuple):
     """One callback. Attachments are numbered in the order in which they are made."""
 
+    #: Says which function it is, in words that all ranks share.
     name: str
     number: int
+    #: False if its future is the program's own or came from ``then``, and so may pass a value on.
+    is_first_link: bool
     #: The callback that attached this one, or None if the program did.
     parent: int | None
     #: The first of its ancestors, which the program attached. It may be this one.
     root: int
+    #: Its own name and its ancestors'.
+    names: frozenset[str]
 
 
 class _Running(threading.local):
@@ -40,6 +50,7 @@ _running = _Running()
 _numbers = itertools.count()
 #: PyTorch keeps a callback until it has run, even if its future is dropped, and so do we.
 _unfinished: dict[int, Attachment] = {}
+_later_links: WeakSet[object] = WeakSet()
 
 
 def _forget_parents_callbacks() -> None:
@@ -50,28 +61,6 @@ def _forget_parents_callbacks() -> None:
 os.register_at_fork(after_in_child=_forget_parents_callbacks)
 
 
-def _follow(callback: _Callback) -> _Callback:
-    # A partial has no name of its own, and neither has an instance with ``__call__``.
-    named = getattr(callback, "func", callback)
-    name, number = getattr(named, "__qualname__", type(named).__qualname__), next(_numbers)
-    if running := running_callback():
-        attachment = Attachment(name, number, running[0].number, running[0].root)
-    else:
-        attachment = Attachment(name, number, None, number)
-
-    def run(future: torch.Future[object]) -> object:
-        outer = _running.stack
-        try:
-            _running.stack = (*outer, (attachment, future))
-            return callback(future)
-        finally:
-            _running.stack = outer
-            _unfinished.pop(number, None)
-
-    _unfinished[number] = attachment
-    return run
-
-
 @cache
 def follow_callbacks() -> None:
     """Wrap the methods, once. Those of ``torch.futures.Future`` call these."""
@@ -80,12 +69,46 @@ def follow_callbacks() -> None:
         @wraps(method)
         def attach(future: Any, callback: Any) -> object:
             # PyTorch itself refuses what cannot be called.
-            return method(future, _follow(callback) if callable(callback) else callback)
+            link = method(future, _follow(future, callback) if callable(callback) else callback)
+            if link is not None:
+                _later_links.add(link)
+            return link
 
         return attach
 
     for name in "then", "add_done_callback":
-        setattr(torch.Future, name, following(getattr(torch.Future, name)))
+        setattr(torch.Future, name, torch.compiler.disable(following(getattr(torch.Future, name))))
+
+
+def _follow(future: object, callback: _Callback) -> _Callback:
+    name, number = _name_of(callback), next(_numbers)
+    is_first_link = type(future) is torch.Future and future not in _later_links
+    own = Attachment(name, number, is_first_link, None, number, frozenset([name]))
+    if running := running_callback():
+        parent, _ = running
+        own = own._replace(parent=parent.number, root=parent.root, names=parent.names | own.names)
+
+    def run(done: torch.Future[object]) -> object:
+        outer = _running.stack
+        try:
+            _running.stack = (*outer, (own, done))
+            return callback(done)
+        finally:
+            _running.stack = outer
+            _unfinished.pop(number, None)
+
+    _unfinished[number] = own
+    return run
+
+
+def _name_of(callback: _Callback) -> str:
+    function = callback.func if isinstance(callback, partial) else callback
+    if not isroutine(function):
+        return type(function).__qualname__
+    name = getattr(function, "__qualname__", "")
+    # All the lambdas in one function have the same name.
+    code = getattr(function, "__code__", None)
+    return name if code is None else f"{name} of line {code.co_firstlineno}"
 
 
 def running_callback() -> tuple[Attachment, torch.Future[object]] | None:
@@ -94,11 +117,16 @@ def running_callback() -> tuple[Attachment, torch.Future[object]] | None:
 
 
 def count_overtaken(own: Attachment) -> int:
-    """Count the namesakes that would have finished by now, had every callback run at once."""
+    """Count the unfinished callbacks that another rank could take for ``own``, or its ancestor.
+
+    Only those count that would have finished by now, had every callback run as it was attached:
+    earlier ones from the same parent, and those from an earlier root. So a rank whose futures were
+    all complete counts none, and neither does one that has kept the same order.
+    """
     callers = {attachment for attachment, _ in _running.stack}
     earlier = itertools.takewhile(lambda each: each is not own, list(_unfinished.values()))
     return sum(
-        each.name == own.name and (each.root < own.root or each.parent == own.parent)
+        each.name in own.names and (each.parent == own.parent or each.root < own.root)
         for each in earlier
         if each not in callers
     )

@@ -28,6 +28,7 @@ from torch.distributed import Store
 
 from ._attaching import follow_callbacks
 from ._calls import Calls
+from ._eager import eager
 from ._runner import Runner
 from ._work import NAME, Work
 
@@ -59,6 +60,7 @@ def _refuse_others(config: dist.BackendConfig | None) -> None:
         )
 
 
+@eager
 class Backend(Calls, c10d.Backend):
     def __init__(self, runner: Runner) -> None:
         c10d.Backend.__init__(self, runner.rank, len(runner.ranks))
@@ -85,6 +87,7 @@ class Backend(Calls, c10d.Backend):
         """A rank outside a new group has no part in making it."""
 
 
+@eager
 class ProcessGroup(Calls, dist.ProcessGroup):
     def __init__(self, runner: Runner, store: Store) -> None:
         dist.ProcessGroup.__init__(self, runner.rank, len(runner.ranks))
@@ -140,6 +143,7 @@ class ProcessGroup(Calls, dist.ProcessGroup):
 _registered: WeakSet[_RegisteredWork] = WeakSet()
 
 
+@eager
 class _RegisteredWork(Work):
     """PyTorch's registry holds it, with its tensors, until ``wait_tensor`` is called on them."""
 

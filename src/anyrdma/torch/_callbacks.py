@@ -105,11 +105,11 @@ def describe_callback(callbacks: Callbacks, own: Attachment, future: Future[obje
     """Describe the running callback, which has its turn, in words that all ranks share."""
     # A future that has failed raises its error here.
     with suppress(Exception):
-        value = future.value()
+        value = future.value() if own.is_first_link else None
         if isinstance(value, Results) and value.origin[0] == id(callbacks):
             return f"a callback of {value.origin[1]}"
     if overtaken := count_overtaken(own):
-        return f"a callback that overtook {overtaken} of its name, {own.name}"
+        return f"a callback that ran ahead of {overtaken} attached before it ({own.name})"
     return f"the callback {own.name}"
 
 

@@ -13,6 +13,7 @@ from torch.profiler import record_function
 
 from ..group import Group
 from . import _collectives as collectives
+from ._eager import eager
 from ._messages import Mailbox
 from ._runner import Runner
 from ._staging import checked, joined
@@ -41,6 +42,7 @@ _WRITES = {
 }
 
 
+@eager
 class Calls:
     """What a ``Backend`` and a ``ProcessGroup`` have in common."""
 

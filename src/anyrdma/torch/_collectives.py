@@ -123,7 +123,7 @@ def _split(name: str, tensor: Tensor, rows: list[int], size: int) -> Sequence[Te
 
 async def compare_callbacks(group: Group, callback: str, ranks: Sequence[int]) -> str | None:
     """Say on every rank what is wrong, unless all are in the same callback."""
-    table = numpy.empty(group.size, "S96")
+    table = numpy.empty(group.size, "S256")
     own = numpy.array([callback.encode()], table.dtype)
     await group.all_gather(table.view(numpy.uint8), own.view(numpy.uint8))
     first, *_ = callbacks = [each.decode(errors="replace") for each in table]
@@ -132,7 +132,8 @@ async def compare_callbacks(group: Group, callback: str, ranks: Sequence[int]) -
             return (
                 f"ranks {ranks[0]} and {rank} disagree: rank {ranks[0]} started a collective in "
                 f"{first}, and rank {rank} in {theirs}; attach each callback as soon as you have "
-                f"its future, and alike on every rank"
+                f"its future, and alike on every rank, and start collectives in only one branch of "
+                f"a chain"
             )
     return None
 

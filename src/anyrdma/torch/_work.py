@@ -15,13 +15,16 @@ from torch.autograd.graph import increment_version
 from torch.futures import Future
 
 from .._util.loop_thread import Latch
+from ._attaching import unfollowed_then
 from ._callbacks import Callbacks, Place, Results
+from ._eager import eager
 
 NAME = "anyrdma"
 #: These are the values of PyTorch's ``WorkResult``.
 _SUCCESS, _COMMUNICATION_ERROR = 0, 2
 
 
+@eager
 class Work(dist.Work):
     """``is_a_write`` says that autograd is to see the outputs change."""
 
@@ -93,7 +96,7 @@ class Work(dist.Work):
             if self._future is None:
                 promise: Future[list[Tensor]] = Future()
                 # DDP's C++ takes set_exception for a result. It does see a callback's error.
-                self._future = promise.then(lambda done: done.wait())
+                self._future = unfollowed_then(promise, lambda done: done.wait())
                 if self._done.is_set:
                     self._fulfil(promise)
                 else:

@@ -127,6 +127,31 @@ def check_a_callback_may_attach_a_namesake_of_a_later_one(gloo):
     assert (outer.wait()[0].wait(), later.wait()) == (2, 20)
 
 
+def check_callbacks_that_start_no_collective_need_not_agree(gloo):
+    def body(ready):
+        first = ready(start(1))
+        second = first.then(lambda done: done.value()[0].item())
+        first.add_done_callback(lambda _: None)
+        if dist.get_rank():
+            unfinished.add_done_callback(lambda _: None)
+        return second.then(lambda done: total(done.value()))
+
+    unfinished = torch.futures.Future()
+    assert after_rank_0(gloo, body).wait() == 4
+    unfinished.set_result(None)
+
+
+def check_first_links_may_differ_between_ranks(gloo):
+    def leading(_):
+        return total(1)
+
+    def following(_):
+        return total(2)
+
+    callback = following if dist.get_rank() else leading
+    assert after_rank_0(gloo, lambda ready: ready(start(0)).then(callback)).wait() == 3
+
+
 def check_what_cannot_be_called_is_refused_at_once(gloo):
     with pytest.raises(TypeError, match="incompatible function arguments"):
         torch.futures.Future().then(None)
@@ -176,11 +201,29 @@ def check_callbacks_in_different_orders_raise(gloo):
             promises[n].set_result([torch.tensor(n)])
         return futures
 
+    def on_two_branches():
+        def body(ready):
+            passed_on = (first := ready(start(1, group))).then(lambda done: done.value())
+            return first.then(lambda _: total(100, group)), passed_on.then(reduce)
+
+        return after_rank_0(gloo, body)
+
+    def inside_other_callbacks():
+        def stage(done):
+            return [done.then(lambda done: [done.value()[0]]).then(reduce)]
+
+        def body(ready):
+            return [ready(future).then(stage) for future in reversed([start(1), start(100)])]
+
+        return [future.wait()[0] for future in after_rank_0(gloo, body)]
+
     for case in (
         on_first_links,
         on_second_links,
         on_another_groups_futures,
         on_the_programs_own_futures,
+        on_two_branches,
+        inside_other_callbacks,
     ):
         group = dist.new_group()
         for future in case():

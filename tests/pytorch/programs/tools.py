@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from checking import IS_PER_DEVICE, as_on_gloo, run_checks
+from torch import nn
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.parallel import DistributedDataParallel
 
 
 def check_autograd_sees_the_writes_that_it_sees_on_gloo(gloo):
@@ -49,6 +51,24 @@ def check_autograd_sees_the_writes_that_it_sees_on_gloo(gloo):
     dist.all_gather_single(weight.detach(), torch.tensor([5.0]))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def check_compiled_code_may_call_the_back_end(gloo):
+    def body(group):
+        def step(x):
+            dist.all_reduce(y := model(x).detach() * 2, group=group, async_op=True).wait()
+            dist.barrier(group)
+            dist.broadcast(y := y.sin(), 0, group)
+            return y.cos()
+
+        # DDP broadcasts the buffers of a batch norm in its forward pass.
+        layers = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        model = DistributedDataParallel(layers, process_group=group)
+        torch.compiler.reset()
+        with torch.no_grad():
+            return torch.compile(step, backend="eager")(torch.randn(3, 4))
+
+    as_on_gloo(gloo, body)
 
 
 def check_a_functional_wait_finds_an_eager_collective(gloo):
