@@ -130,6 +130,7 @@ async def test_a_read_that_cannot_finish_is_cancelled_and_the_others_go_on(agent
     assert not given_up.any()
 
 
+@pytest.mark.carrier("rails")
 async def test_unpinning_under_a_read_costs_no_other_transfer(agents, strict, monkeypatch):
     """The sender gives up its memory while the READ is on its way, which ends the connection."""
     execute = Connection.execute
