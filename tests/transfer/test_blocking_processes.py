@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from textwrap import dedent
 
 import anyio
@@ -228,6 +229,8 @@ def test_agents_that_such_a_thread_has_closed_leave_no_threads_behind():
 @pytest.mark.host
 @pytest.mark.parametrize("ending", ["pass", "raise KeyError"])
 def test_a_child_of_multiprocessing_closes_its_agent_as_a_program_does(ending):
+    if ending != "pass" and "_exit_function" not in BaseProcess._bootstrap.__code__.co_names:
+        pytest.skip("needs a multiprocessing that lets a child's finalizers see its exception")
     code = f"""
         import multiprocessing
 
