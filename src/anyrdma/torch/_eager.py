@@ -1,4 +1,8 @@
-"""Keeping ``torch.compile`` out of the back end, as it stays out of one that is written in C++."""
+"""Keeping ``torch.compile`` out of the back end, as it stays out of one that is written in C++.
+
+PyTorch's only public way to do so imports its compiler, which takes over a second. Most jobs pay
+that anyway, since DDP and the optimizers import it too.
+"""
 
 from __future__ import annotations
 

@@ -19,8 +19,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import anyrdma.torch  # noqa: F401
-
 SIZE = 3
 SECOND = timedelta(seconds=1)
 #: Longer than a rank may live, so that what passes did not wait for it.
@@ -249,8 +247,8 @@ def play(scene, rank, folder):
 def main(folder):
     # This comes with PyTorch's CUDA build, and would report as leaks the objects frozen below.
     sys.modules["triton"] = None
-    # DDP imports this late, and it takes seconds.
-    import torch._dynamo  # noqa: F401
+    # This loads PyTorch's compiler, which would import triton if it came first.
+    import anyrdma.torch  # noqa: F401
 
     # Or each rank would spend seconds on collecting PyTorch as it exits.
     gc.freeze()
