@@ -109,6 +109,27 @@ async def test_a_client_starts_again_if_its_hello_comes_just_too_late(
         assert await visit_in_a_crowd(target, await peer.hear(), "stream", 1, 0) == 1
 
 
+async def test_a_late_client_outwaits_a_listener_that_stalls_as_it_gives_up(target, monkeypatch):
+    async def connect():
+        streams.append(await fabric.connect(target.host, port, Options(**SMALL)))
+
+    monkeypatch.setattr(handshake, "_LATE", 0.01)
+    streams = []
+    async with open_fabric(target.provider) as fabric, anyio.create_task_group() as tasks:
+        acceptor = await fabric.create_acceptor(target.host, 0, Options(receive_buffers=8))
+        port = acceptor.extra(SocketAttribute.local_port)
+        tasks.start_soon(connect)
+        incoming = await acceptor.next_incoming()
+        stall(0.02)
+        async with await incoming.accept(GREETING) as unanswered:
+            await unanswered.receive()
+            await anyio.sleep(0.2)
+            assert not streams
+        await acceptor.next_incoming()
+        assert not streams
+        tasks.cancel_scope.cancel()
+
+
 @pytest.mark.lab
 async def test_a_client_outwaits_the_timeout_of_siw_itself(target, launcher):
     if not target.is_iwarp:

@@ -89,7 +89,9 @@ async def connect_stream(
                     peer = Greeting.from_bytes(qp.peer_private_data, is_reply=True)
                     if not qp.state.ended:
                         driver = _start(qp, peer)[0]
-                        if clock() - start < _LATE or await _was_hello_in_time(driver):
+                        took = clock() - start
+                        left = options.connect_timeout - spent - took
+                        if took < _LATE or await _was_hello_in_time(driver, max(left, _LATE)):
                             return driver
                     # The listener's program never saw this stream, so another can take its place.
                     if restarts == _RESTARTS or qp.state.closed:
@@ -101,15 +103,15 @@ async def connect_stream(
         qp.abort()
 
 
-async def _was_hello_in_time(driver: StreamDriver) -> bool:
+async def _was_hello_in_time(driver: StreamDriver, seconds: float) -> bool:
     """Say whether the listener took HELLO, or gave up while that was on its way."""
     qp, protocol = driver.qp, driver.protocol
     # This is the one message that must be answered, and it is harmless on a new stream.
     protocol.send_control(SHRINK)
     driver.sender.flush()
-    # A listener that stays silent is busy, and will read HELLO before it looks at the time.
+    # Silence shows nothing, since a listener can stall between its last look and giving up.
     await wait_for_peer(
-        qp, _LATE, lambda: protocol.acknowledged > 0 or qp.state.ended, driver.wait_for_progress
+        qp, seconds, lambda: protocol.acknowledged > 0 or qp.state.ended, driver.wait_for_progress
     )
     return protocol.acknowledged > 0 or not qp.state.ended
 
