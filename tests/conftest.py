@@ -22,6 +22,8 @@ UVLOOP = ("asyncio", {"use_uvloop": True})
 PROFILED = [Path(__file__).parent / name for name in ("core", "stream", "trio_adapter")]
 #: The suites that run both on rails alone and with the default shortcuts. See ``carrier``.
 CARRIED = [Path(__file__).parent / name for name in ("transfer", "group", "weights")]
+#: The suites that depend most on the device, and so have both of the lab's even with --alternate.
+NEAR_THE_DEVICE = ["core", "faults", "links", "lowlevel", "memory", "stream", "verbs"]
 PROFILE_TARGETS = [strict_target(profile) for profile in PROFILES]
 #: These run only when they are named, as `nox -s ray` and `nox -s vllm` do.
 collect_ignore = ["ray_plugin", "vllm_plugin"]
@@ -44,6 +46,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--everything",
         action="store_true",
         help="run every case under every profile and on every event loop, instead of a slice",
+    )
+    parser.addoption(
+        "--alternate",
+        action="store_true",
+        help="in the lab, run each case of the upper layers on just one of the two devices",
     )
 
 
@@ -103,6 +110,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         kept -= _outside_the_slice(possible) | _left_to_the_other_carrier(possible)
         if IN_LAB:
             kept -= _left_to_the_other_device(possible)
+        else:
+            kept -= _left_to_the_other_loop([item for item in possible if item in kept])
+    if IN_LAB and config.getoption("--alternate"):
+        kept -= _left_by_alternating([item for item in possible if item in kept])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
@@ -142,6 +153,37 @@ def _left_to_the_other_device(items: list[pytest.Item]) -> set[pytest.Item]:
     return {
         twins[(len(twins[0].originalname) + is_iwarp) % 2]
         for (_, is_iwarp), twins in cases.items()
+        if len(twins) == 2
+    }
+
+
+def _left_by_alternating(items: list[pytest.Item]) -> set[pytest.Item]:
+    """Let the lab's devices take turns at the cases that both would run."""
+    tests = defaultdict(lambda: ([], []))
+    for item in items:
+        if item.path.parent.name in NEAR_THE_DEVICE or item.get_closest_marker("lab"):
+            continue
+        tests[item.path, item.originalname][item.callspec.params["target"].is_iwarp].append(item)
+    return {
+        twins[(len(name) + number) % 2]
+        for (_, name), (on_rxe, on_siw) in tests.items()
+        if len(on_rxe) == len(on_siw)
+        for number, twins in enumerate(zip(on_rxe, on_siw, strict=True))
+    }
+
+
+def _left_to_the_other_loop(items: list[pytest.Item]) -> set[pytest.Item]:
+    """Run each case on the strict double on one event loop, where ``soft`` has it on both."""
+    cases = defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_on_the_double = getattr(parameters.get("target"), "id", None) == "strict"
+        if is_on_the_double and "anyio_backend" in parameters and "strict" not in item.fixturenames:
+            name = item.name.replace("asyncio", "").replace("trio", "")
+            cases[item.path, name].append(item)
+    return {
+        twins[zlib.crc32(name.encode()) % 2]
+        for (_, name), twins in cases.items()
         if len(twins) == 2
     }
 
