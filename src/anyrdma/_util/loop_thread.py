@@ -293,6 +293,8 @@ class Call(Future[_T]):
             if timer is not None:
                 timer.cancel()
             self.end()
+            # On newer Pythons the traceback's frames still lead back to this one.
+            del self
 
     def _settle(self, method: Callable[..., object], *arguments: object) -> None:
         """Call one of the future's methods that take its lock, and those of its waiters."""
