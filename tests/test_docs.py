@@ -75,7 +75,12 @@ def statement_lines(program: str) -> set[int]:
         is_declaration = isinstance(node, ast.Global | ast.Nonlocal)
         return isinstance(node, ast.stmt) and not (is_docstring or is_declaration)
 
-    return {node.lineno for node in ast.walk(ast.parse(program)) if runs(node)}
+    def line_of(node):
+        # Python 3.13 traces nothing on a line that holds only "with (".
+        is_with = isinstance(node, ast.With | ast.AsyncWith)
+        return (node.items[0].context_expr if is_with else node).lineno
+
+    return {line_of(node) for node in ast.walk(ast.parse(program)) if runs(node)}
 
 
 def run_page(page: str, folder: Path) -> None:
