@@ -142,18 +142,21 @@ def _outside_the_slice(items: list[pytest.Item]) -> set[pytest.Item]:
     return left
 
 
-def _left_to_the_other_device(items: list[pytest.Item]) -> set[pytest.Item]:
-    """Run each case on asyncio on one of the lab's devices, and on trio on the other."""
+def _loop_twins(items: list[pytest.Item]) -> dict[tuple[Path, str], list[pytest.Item]]:
+    """Pair the cases on a target that differ only in running on asyncio or on trio."""
     cases = defaultdict(list)
     for item in items:
         if hasattr(item, "callspec") and {"target", "anyio_backend"} <= item.callspec.params.keys():
-            case = item.nodeid.replace("asyncio", "").replace("trio", "")
-            cases[case, item.callspec.params["target"].is_iwarp].append(item)
+            cases[item.path, item.name.replace("asyncio", "").replace("trio", "")].append(item)
+    return {case: twins for case, twins in cases.items() if len(twins) == 2}
+
+
+def _left_to_the_other_device(items: list[pytest.Item]) -> set[pytest.Item]:
+    """Run each case on asyncio on one of the lab's devices, and on trio on the other."""
     # The name shifts the deal, so that neither device always gets the same event loop.
     return {
-        twins[(len(twins[0].originalname) + is_iwarp) % 2]
-        for (_, is_iwarp), twins in cases.items()
-        if len(twins) == 2
+        twins[(len(twins[0].originalname) + twins[0].callspec.params["target"].is_iwarp) % 2]
+        for twins in _loop_twins(items).values()
     }
 
 
@@ -174,17 +177,11 @@ def _left_by_alternating(items: list[pytest.Item]) -> set[pytest.Item]:
 
 def _left_to_the_other_loop(items: list[pytest.Item]) -> set[pytest.Item]:
     """Run each case on the strict double on one event loop, where ``soft`` has it on both."""
-    cases = defaultdict(list)
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        is_on_the_double = getattr(parameters.get("target"), "id", None) == "strict"
-        if is_on_the_double and "anyio_backend" in parameters and "strict" not in item.fixturenames:
-            name = item.name.replace("asyncio", "").replace("trio", "")
-            cases[item.path, name].append(item)
     return {
         twins[zlib.crc32(name.encode()) % 2]
-        for (_, name), twins in cases.items()
-        if len(twins) == 2
+        for (_, name), twins in _loop_twins(items).items()
+        if twins[0].callspec.params["target"].id == "strict"
+        and "strict" not in twins[0].fixturenames
     }
 
 
